@@ -1,0 +1,208 @@
+/* TensorKiln's C API: build an engine from an ONNX model, save it, load it, run it.
+ *
+ * Errors     Every call that can fail returns a status, and kiln_last_error() gives the message. The library
+ *            never prints, exits or aborts.
+ * Ownership  Arguments are borrowed for the call. Names that an engine hands out live as long as it does.
+ *            Destroy contexts before their engine.
+ * Threads    An engine is immutable and may be shared. A context belongs to one thread at a time.
+ * Cost       Building takes seconds and needs NVRTC. Loading and running need only the driver. After the
+ *            first run at a size, kiln_context_enqueue neither allocates nor waits, unless the model has
+ *            branches or sizes that depend on data.
+ * Tensors    Dense and row-major, with the model's own types and names. */
+#ifndef KILN_H
+#define KILN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KILN_API __attribute__((visibility("default")))
+#define KILN_VERSION "0.1.0"
+#define KILN_MAX_RANK 10
+
+typedef enum kiln_status {
+  KILN_OK = 0,
+  KILN_INVALID_ARGUMENT, /* the call is wrong */
+  KILN_INVALID_DATA,     /* a model, engine or image is damaged or breaks its format's rules */
+  KILN_UNSUPPORTED,      /* valid, but beyond this release or past a stated limit */
+  KILN_IO_ERROR,
+  KILN_OUT_OF_MEMORY,
+  KILN_DEVICE_ERROR,
+  KILN_CANCELLED,
+  KILN_INTERNAL_ERROR
+} kiln_status;
+
+/* The message of this thread's latest failure. */
+KILN_API const char *kiln_last_error(void);
+
+typedef enum kiln_severity { KILN_LOG_DEBUG, KILN_LOG_INFO, KILN_LOG_WARNING, KILN_LOG_ERROR } kiln_severity;
+typedef void (*kiln_log_callback)(void *user, kiln_severity severity, const char *message);
+
+/* One callback serves the process, from any thread. Set it before other calls; NULL drops all messages. */
+KILN_API void kiln_set_log_callback(kiln_log_callback callback, void *user);
+
+/* Numbered as in ONNX. */
+typedef enum kiln_type {
+  KILN_FLOAT32 = 1,
+  KILN_UINT8 = 2,
+  KILN_INT8 = 3,
+  KILN_UINT16 = 4,
+  KILN_INT16 = 5,
+  KILN_INT32 = 6,
+  KILN_INT64 = 7,
+  KILN_BOOL = 9,
+  KILN_FLOAT16 = 10,
+  KILN_FLOAT64 = 11,
+  KILN_UINT32 = 12,
+  KILN_UINT64 = 13,
+  KILN_BFLOAT16 = 16,
+  KILN_FLOAT8_E4M3 = 17,
+  KILN_FLOAT8_E5M2 = 19
+} kiln_type;
+
+KILN_API const char *kiln_type_name(kiln_type type); /* NULL for a number that is no type */
+KILN_API size_t kiln_type_size(kiln_type type);
+
+/* A tensor in host memory. */
+typedef struct kiln_tensor {
+  const char *name;
+  kiln_type type;
+  int rank;
+  int64_t dims[KILN_MAX_RANK];
+  const void *data;
+} kiln_tensor;
+
+/* ---- Building ---- */
+
+typedef enum kiln_precision {
+  KILN_FP32, /* the model's own types */
+  KILN_FP16  /* products take FP16 operands; sums stay FP32 */
+} kiln_precision;
+
+typedef enum kiln_search {
+  KILN_SEARCH_HEURISTIC, /* the best guess for each layer; nothing is timed */
+  KILN_SEARCH_TIMED,     /* the best few candidates are checked and timed */
+  KILN_SEARCH_EXHAUSTIVE /* all are, and the choices are timed again in the whole network */
+} kiln_search;
+
+/* The sizes that an engine accepts for one input, and those it is tuned for. */
+typedef struct kiln_shape_range {
+  const char *name;
+  int rank;
+  int64_t min[KILN_MAX_RANK], opt[KILN_MAX_RANK], max[KILN_MAX_RANK];
+} kiln_shape_range;
+
+/* Called on the building thread. Returning false cancels the build. */
+typedef bool (*kiln_progress_callback)(void *user, const char *stage, int done, int total);
+
+typedef struct kiln_build_options {
+  size_t size;        /* set by kiln_build_defaults, so that fields can be added */
+  const char *device; /* "cpu", "cuda" or "cuda:N"; NULL takes the first GPU, or the CPU if there is none */
+  kiln_precision precision;
+  kiln_search search;
+  const kiln_shape_range *shapes; /* without one, an open leading dimension ranges from 1 to 32 */
+  int shape_count;
+  const kiln_tensor *constants; /* inputs frozen at these values */
+  int constant_count;
+  /* Data that the engine is built to run on. It gives the shapes that `shapes` does not, and freezes the
+   * inputs that decide the graph's structure; those are then no inputs of the engine. */
+  const kiln_tensor *examples;
+  int example_count;
+  const char *const *marked_outputs; /* inner tensors to expose after the model's own outputs */
+  int marked_output_count;
+  size_t workspace;      /* most scratch bytes that one tactic may take */
+  bool reference;        /* no folding, fusion or library: the plainest way to compute the model */
+  const char *metadata;  /* text to store in the engine, such as its preprocessing (kiln_image.h) */
+  const char *cache_dir; /* NULL: tensorkiln in the user's cache folder */
+  bool no_cache;
+  kiln_progress_callback progress;
+  void *progress_user;
+} kiln_build_options;
+
+typedef struct kiln_engine kiln_engine;
+typedef struct kiln_context kiln_context;
+
+KILN_API kiln_build_options kiln_build_defaults(void);
+KILN_API kiln_status kiln_build(const char *model_path, const kiln_build_options *options,
+                                kiln_engine **engine);
+KILN_API kiln_status kiln_build_from_memory(const void *model, size_t bytes,
+                                            const kiln_build_options *options, kiln_engine **engine);
+
+/* ---- Engines ---- */
+
+/* Whether these first bytes of a file are an engine's. */
+KILN_API bool kiln_is_engine(const void *data, size_t bytes);
+
+/* `device` is as in the build options; NULL takes the first device of the kind the engine was built for. */
+KILN_API kiln_status kiln_engine_load(const char *path, const char *device, kiln_engine **engine);
+KILN_API kiln_status kiln_engine_load_from_memory(const void *data, size_t bytes, const char *device,
+                                                  kiln_engine **engine);
+/* The file appears whole or not at all. */
+KILN_API kiln_status kiln_engine_save(const kiln_engine *engine, const char *path);
+/* The bytes of the engine's file. They belong to the engine. */
+KILN_API kiln_status kiln_engine_save_to_memory(const kiln_engine *engine, const void **data, size_t *bytes);
+KILN_API void kiln_engine_destroy(kiln_engine *engine);
+
+typedef struct kiln_tensor_info {
+  const char *name;
+  kiln_type type;
+  bool is_input;
+  int rank;
+  int64_t min[KILN_MAX_RANK], opt[KILN_MAX_RANK], max[KILN_MAX_RANK];
+} kiln_tensor_info;
+
+/* Inputs come first, then outputs, each in the model's order. */
+KILN_API int kiln_engine_tensor_count(const kiln_engine *engine);
+KILN_API kiln_status kiln_engine_tensor(const kiln_engine *engine, int index, kiln_tensor_info *info);
+KILN_API const char *kiln_engine_device(const kiln_engine *engine);      /* "cpu" or "cuda:N" */
+KILN_API const char *kiln_engine_device_name(const kiln_engine *engine); /* "NVIDIA H100 80GB HBM3" */
+KILN_API const char *kiln_engine_metadata(const kiln_engine *engine);    /* "" if none was stored */
+
+/* Tensors, ranges, steps and memory as JSON; release it with kiln_free. */
+KILN_API kiln_status kiln_engine_describe(const kiln_engine *engine, char **json);
+KILN_API void kiln_free(void *memory);
+
+/* ---- Running ---- */
+
+/* Inputs start at their optimum shapes. */
+KILN_API kiln_status kiln_context_create(const kiln_engine *engine, kiln_context **context);
+KILN_API void kiln_context_destroy(kiln_context *context);
+
+KILN_API kiln_status kiln_context_set_shape(kiln_context *context, const char *name, int rank,
+                                            const int64_t *dims);
+/* `dims` holds KILN_MAX_RANK. A size that depends on data is -1 until a run has decided it. */
+KILN_API kiln_status kiln_context_get_shape(kiln_context *context, const char *name, int *rank,
+                                            int64_t *dims);
+/* The room that a tensor needs at the present input shapes, whatever the data. */
+KILN_API kiln_status kiln_context_max_bytes(kiln_context *context, const char *name, size_t *bytes);
+
+/* Device memory for kiln_context_enqueue (host memory on the CPU device); host memory for kiln_context_run.
+ * A binding lasts until it is replaced. */
+KILN_API kiln_status kiln_context_bind(kiln_context *context, const char *name, void *data, size_t bytes);
+/* Queues one inference on `stream`, a CUstream or cudaStream_t. The CPU device finishes before it returns. */
+KILN_API kiln_status kiln_context_enqueue(kiln_context *context, void *stream);
+/* Copies the inputs to the device, runs, and returns once the outputs are back. */
+KILN_API kiln_status kiln_context_run(kiln_context *context);
+
+/* ---- Measuring ---- */
+
+/* Runs `repeats` inferences back to back on bound device memory, and gives the mean time of one. */
+KILN_API kiln_status kiln_context_time(kiln_context *context, int repeats, double *milliseconds);
+/* Each step's nodes, tactic, time and floors as JSON, on bound device memory; release it with kiln_free. */
+KILN_API kiln_status kiln_context_profile(kiln_context *context, char **json);
+
+/* ---- Memory on an engine's device, for programs that do not use CUDA themselves ---- */
+
+KILN_API kiln_status kiln_device_alloc(const kiln_engine *engine, size_t bytes, void **memory);
+KILN_API void kiln_device_free(const kiln_engine *engine, void *memory);
+/* Copies in any direction, after all work queued on the default stream, and waits. */
+KILN_API kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t bytes);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,57 @@
+// Instructions and declarations for every GPU generation. Only the files of this folder hold inline PTX.
+#pragma once
+
+// The entry point, for blocks of THREADS of which BLOCKS must fit a multiprocessor.
+#define KERNEL(THREADS, BLOCKS)                                                                              \
+  extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) kernel(const __grid_constant__ Params p)
+#define CLUSTER_KERNEL(THREADS, BLOCKS, CLUSTER)                                                             \
+  extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, BLOCKS)              \
+      kernel(const __grid_constant__ Params p)
+
+// All shared memory is dynamic.
+FN char *shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+FN void sync_block() { __syncthreads(); }
+FN void sync_warp() { __syncwarp(); }
+
+// The whole warp takes part.
+FN u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
+FN u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+
+FN void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FN void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FN float widen(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+FN f16 to_f16(float value) {
+  f16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+  return narrow;
+}
+
+FN u32 pack_f16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return to_f16(low).bits | (u32)to_f16(high).bits << 16;
+#endif
+}

@@ -1,0 +1,156 @@
+#include "base/arena.h"
+
+#include "base/integer.h"
+
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef __SANITIZE_ADDRESS__
+enum { CHUNK_BYTES = 0 }; /* every allocation gets its own red zones */
+#else
+enum { CHUNK_BYTES = 32 << 10 };
+#endif
+enum { WIDE_ALIGNMENT = 64 };
+
+typedef struct Chunk {
+  struct Chunk *next;
+} Chunk;
+
+typedef struct Deferred {
+  struct Deferred *next;
+  void (*release)(void *);
+  void *handle;
+} Deferred;
+
+struct Arena {
+  Chunk *chunks;
+  char *free, *end;
+  Deferred *deferred;
+  Deferred *in_parent; /* disarmed when this arena dies first */
+};
+
+static _Noreturn void out_of_memory(size_t count, size_t size) {
+  fail(KILN_OUT_OF_MEMORY, "out of host memory: %.0f more bytes were needed", (double)count * (double)size);
+}
+
+static char *aligned(char *at, size_t alignment) { return at + (-(uintptr_t)at & (alignment - 1)); }
+
+static char *add_chunk(Arena *arena, size_t bytes) {
+  Chunk *chunk = calloc(1, sizeof *chunk + WIDE_ALIGNMENT + bytes);
+  if (!chunk) return NULL;
+  chunk->next = arena->chunks;
+  arena->chunks = chunk;
+  return aligned((char *)(chunk + 1), WIDE_ALIGNMENT);
+}
+
+static void *try_alloc(Arena *arena, size_t bytes) {
+  if (bytes >= CHUNK_BYTES / 4) return add_chunk(arena, bytes);
+  char *at = arena->free ? aligned(arena->free, bytes >= 256 ? WIDE_ALIGNMENT : 16) : NULL;
+  if (!at || at + bytes > arena->end) {
+    at = add_chunk(arena, CHUNK_BYTES);
+    if (!at) return NULL;
+    arena->end = at + CHUNK_BYTES;
+  }
+  arena->free = at + bytes;
+  return at;
+}
+
+void *arena_alloc(Arena *arena, size_t count, size_t size) {
+  size_t bytes;
+  bool sane = !__builtin_mul_overflow(count, size, &bytes) && bytes < PTRDIFF_MAX / 2;
+  void *memory = sane ? try_alloc(arena, bytes) : NULL;
+  if (!memory) out_of_memory(count, size);
+  return memory;
+}
+
+void arena_defer(Arena *arena, void (*release)(void *), void *handle) {
+  Deferred *entry = try_alloc(arena, sizeof *entry);
+  if (!entry) {
+    release(handle);
+    out_of_memory(1, sizeof *entry);
+  }
+  *entry = (Deferred){arena->deferred, release, handle};
+  arena->deferred = entry;
+}
+
+static void destroy_child(void *child) { arena_destroy(child); }
+
+Arena *arena_create(Arena *parent) {
+  Arena *arena = calloc(1, sizeof *arena);
+  if (!arena) out_of_memory(1, sizeof *arena);
+  if (parent) {
+    arena_defer(parent, destroy_child, arena);
+    arena->in_parent = parent->deferred;
+  }
+  return arena;
+}
+
+void arena_destroy(Arena *arena) {
+  if (!arena) return;
+  if (arena->in_parent) arena->in_parent->release = NULL;
+  for (Deferred *entry = arena->deferred; entry; entry = entry->next)
+    if (entry->release) entry->release(entry->handle);
+  for (Chunk *chunk = arena->chunks, *next; chunk; chunk = next) {
+    next = chunk->next;
+    free(chunk);
+  }
+  free(arena);
+}
+
+void *arena_copy(Arena *arena, const void *data, size_t bytes) {
+  void *copy = arena_alloc(arena, bytes, 1);
+  return bytes ? memcpy(copy, data, bytes) : copy;
+}
+
+void *arena_grow(Arena *arena, void *items, int *capacity, size_t size) {
+  if (*capacity > INT_MAX / 2) out_of_memory((size_t)*capacity * 2, size);
+  int grown = *capacity ? *capacity * 2 : 4;
+  void *moved = arena_alloc(arena, (size_t)grown, size);
+  if (*capacity) memcpy(moved, items, (size_t)*capacity * size);
+  *capacity = grown;
+  return moved;
+}
+
+static char *text_extend(Text *text, size_t bytes) {
+  if (text->length + bytes >= text->capacity) {
+    size_t capacity = (size_t)max_of((int64_t)text->capacity * 2, (int64_t)(text->length + bytes + 1));
+    char *moved = arena_alloc(text->arena, capacity, 1);
+    if (text->length) memcpy(moved, text->chars, text->length);
+    text->chars = moved;
+    text->capacity = capacity;
+  }
+  text->length += bytes;
+  text->chars[text->length] = '\0';
+  return text->chars + text->length - bytes;
+}
+
+void text_append(Text *text, const void *data, size_t bytes) {
+  if (bytes) memcpy(text_extend(text, bytes), data, bytes);
+}
+
+void text_format_list(Text *text, const char *format, va_list arguments) {
+  va_list again;
+  va_copy(again, arguments);
+  size_t bytes = (size_t)max_of(vsnprintf(NULL, 0, format, again), 0);
+  va_end(again);
+  vsnprintf(text_extend(text, bytes), bytes + 1, format, arguments);
+}
+
+void text_format(Text *text, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  text_format_list(text, format, arguments);
+  va_end(arguments);
+}
+
+char *arena_format(Arena *arena, const char *format, ...) {
+  Text text = {.arena = arena};
+  va_list arguments;
+  va_start(arguments, format);
+  text_format_list(&text, format, arguments);
+  va_end(arguments);
+  return text.chars;
+}

@@ -1,0 +1,31 @@
+/* Runs a graph on the CPU: the device of last resort, the constant folder and the reference. */
+#pragma once
+
+#include "ir/graph.h"
+
+/* Immutable, and shared between threads. */
+typedef struct CpuProgram CpuProgram;
+/* The memory of one run at a time. */
+typedef struct CpuRunner CpuRunner;
+
+/* The graph is pruned and outlives the program; layouts are ignored. A `plain` program takes one node at a
+ * time through our own loops, with no library. */
+CpuProgram *cpu_program_create(Arena *arena, const Graph *graph, bool plain);
+CpuRunner *cpu_runner_create(Arena *arena, const CpuProgram *program);
+
+/* Tensors are dense, in the order of the graph's ports. `sizes` has the input symbols set, and receives the
+ * data symbols; checks that involve those are made here. */
+void cpu_run(CpuRunner *runner, DimValues *sizes, const void *const *inputs, void *const *outputs);
+
+/* What a run does, for inspection and profiles. */
+typedef struct CpuStep {
+  const char *nodes;  /* ONNX names */
+  const char *tactic; /* "onednn convolution" */
+} CpuStep;
+int cpu_step_count(const CpuProgram *program);
+CpuStep cpu_step(const CpuProgram *program, int index);
+double cpu_step_seconds(const CpuRunner *runner, int index); /* in the latest run */
+
+/* The elements of a value of constant shape that depends on no input or symbol, in its graph's arena;
+ * NULL for any other value. */
+const void *cpu_evaluate_constant(const Value *value);

@@ -1,0 +1,54 @@
+/* The CUDA driver, opened at run time, and its handles as things that arenas own. */
+#pragma once
+
+#include "base/library.h"
+#include "cuda/device.h"
+
+#include <cuda.h>
+
+/* clang-format off */
+#define DRIVER_SYMBOLS(X) \
+  X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) \
+  X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) \
+  X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuMemHostAlloc) X(cuMemFreeHost) \
+  X(cuMemcpyAsync) X(cuMemsetD8Async) \
+  X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuStreamIsCapturing) \
+  X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord) X(cuEventSynchronize) X(cuEventElapsedTime) \
+  X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuFuncSetAttribute) X(cuLaunchKernelEx) \
+  X(cuGraphCreate) X(cuGraphDestroy) X(cuGraphAddKernelNode) X(cuGraphAddDependencies_v2) \
+  X(cuGraphInstantiateWithFlags) X(cuGraphExecDestroy) X(cuGraphExecKernelNodeSetParams) X(cuGraphLaunch) \
+  X(cuTensorMapEncodeTiled) X(cuTensorMapEncodeIm2col)
+/* clang-format on */
+
+typedef struct Driver {
+  DRIVER_SYMBOLS(LIBRARY_FIELD)
+} Driver;
+
+/* Filled by gpu_count. */
+extern Driver driver;
+
+/* CU(cuMemAlloc(&memory, bytes)) calls through the table and fails with the driver's reason. */
+#define CU(call) driver_check(driver.call, #call)
+void driver_check(CUresult result, const char *call);
+
+typedef struct Gpu {
+  int ordinal;
+  CUcontext context; /* the primary one */
+  DeviceInfo info;
+} Gpu;
+
+/* 0 with no driver or no card. Fails if a driver is there but does not work. */
+int gpu_count(void);
+const Gpu *gpu_open(Arena *arena, int ordinal);
+
+/* Every driver call, and those below, happens between these two. Arenas enter by themselves to release. */
+void gpu_enter(const Gpu *gpu);
+void gpu_leave(void);
+
+CUdeviceptr gpu_alloc(Arena *arena, const Gpu *gpu, size_t bytes);
+void *gpu_alloc_pinned(Arena *arena, const Gpu *gpu, size_t bytes);
+CUstream gpu_stream(Arena *arena, const Gpu *gpu); /* non-blocking */
+CUevent gpu_event(Arena *arena, const Gpu *gpu, bool timed);
+/* `image` is a cubin, or PTX text. The function may use `shared_bytes` of dynamic shared memory. */
+CUfunction gpu_function(Arena *arena, const Gpu *gpu, const void *image, const char *name, int shared_bytes);

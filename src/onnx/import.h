@@ -1,0 +1,22 @@
+/* Reads an ONNX model and lowers it to a graph of primitives. */
+#pragma once
+
+#include "ir/graph.h"
+
+typedef struct OnnxFile {
+  const char *location; /* as the model names it */
+  Bytes content;
+} OnnxFile;
+
+/* A model's bytes, and the files that hold its weights. The graph's constants point into both. */
+typedef struct OnnxModel {
+  Bytes proto;
+  ARRAY(OnnxFile) files;
+} OnnxModel;
+
+/* Maps the model and every file that it names, which must lie inside its folder. */
+OnnxModel onnx_open(Arena *arena, const char *path);
+
+/* Uses the options' shapes, constants, examples and marked outputs. Open input sizes are plain symbols. The
+ * graph comes back pruned and verified. All unsupported operators are named in one failure. */
+Graph *onnx_import(Arena *arena, const OnnxModel *model, const kiln_build_options *options);

@@ -1,0 +1,17 @@
+/* Graph to graph. Each pass takes a pruned graph and leaves one, bodies included. */
+#pragma once
+
+#include "ir/graph.h"
+
+/* Every pass that serves all devices and changes results by rounding at most: constants are computed; scales
+ * and shifts (batch normalisation) fold into the convolution or product before them, leaving one added bias;
+ * zero padding folds into convolutions; chains of views merge; repeated nodes merge. */
+void pass_simplify(Graph *graph);
+
+/* Stores the tensors around convolutions and matrix products as `type`. Ports and constants keep theirs. */
+void pass_narrow_precision(Graph *graph, kiln_type type);
+
+/* Gives every value a Layout. Convolution tensors become channels-last and are padded to 16 bytes, views
+ * become strides, and a concatenation's parts are placed inside it. Ports and constants are dense. Copies go
+ * in where needs conflict. */
+void pass_assign_layouts(Graph *graph);

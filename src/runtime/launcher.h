@@ -1,0 +1,17 @@
+/* Puts a list of steps on a stream: as one CUDA graph that is updated in place, or one by one where a graph
+ * cannot serve (sizes and branches that depend on data, empty grids, a stream under the caller's capture). */
+#pragma once
+
+#include "cuda/driver.h"
+#include "plan/plan.h"
+
+typedef struct Launcher Launcher;
+
+/* `steps` and `functions`, which Step.kernel indexes, outlive the launcher. */
+Launcher *launcher_create(Arena *arena, const Gpu *gpu, const DimPool *dims, const Steps *steps,
+                          const CUfunction *functions);
+
+/* `buffers` holds the address of each buffer that the steps name. `changed` says that they or `sizes` may
+ * differ from the last call's. */
+void launcher_run(Launcher *launcher, DimValues *sizes, const CUdeviceptr *buffers, bool changed,
+                  CUstream stream);

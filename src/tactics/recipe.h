@@ -1,0 +1,68 @@
+/* What a family writes out for one tactic: kernel launches, each with its source and arguments.
+ *
+ * A launch's source is, in order: kernels/base.cuh, the macros defined here, `struct Params`, the generated
+ * code, and the kernel's own file. The kernel takes `p`, a Params. Functions here that return text give a C
+ * expression over `p`. Nothing that a model names ever enters source. */
+#pragma once
+
+#include "base/table.h"
+#include "ir/graph.h"
+#include "plan/plan.h"
+
+/* Memory that a launch uses, before it has a place in a plan. */
+typedef struct Memory {
+  const Value *owner; /* the buffer of this value; or NULL, and one of: */
+  void *packed;       /* a constant that a family made */
+  int64_t bytes;      /* the most that it holds in this bucket; scratch if there is neither of the above */
+} Memory;
+
+/* Memory that outlives a recipe, so that tactics and buckets share it. */
+typedef struct Pantry {
+  Arena *arena;
+  Table packed;
+} Pantry;
+
+typedef struct Recipe Recipe;
+
+typedef struct Launch {
+  Recipe *recipe;
+  const char *file; /* under kernels/ */
+  Text macros, fields;
+  Text code; /* generated device functions */
+  Step step; /* the family sets grid, threads, shared_bytes and tensor_cores; buffers index `memories` */
+} Launch;
+
+struct Recipe {
+  Arena *arena;
+  Pantry *pantry;
+  ARRAY(Launch *) launches; /* each runs after the one before */
+  ARRAY(Memory) memories;
+};
+
+typedef enum Access { READ, WRITE } Access;
+
+/* A place in one of the recipe's memories. */
+Address recipe_value(Recipe *recipe, const Value *value); /* its first element, by its layout */
+Address recipe_scratch(Recipe *recipe, Dim bytes);        /* holds nothing between runs */
+/* A constant in a family's own format. `key` says which data and format; `fill` runs once for each key, on
+ * zeroed memory. */
+Address recipe_packed(Recipe *recipe, Hash key, int64_t bytes, void (*fill)(void *memory, const void *state),
+                      const void *state);
+
+/* Starts with a grid of one block. */
+Launch *recipe_launch(Recipe *recipe, const char *file);
+
+void launch_define(Launch *launch, const char *name, const char *format, ...) PRINTF_LIKE(3);
+/* A size without indices: a literal if the bucket fixes it, else an argument; int if it fits, else i64. */
+const char *launch_size(Launch *launch, Dim size);
+void launch_define_size(Launch *launch, const char *name, Dim size);
+/* A pointer to elements of `type`. */
+const char *launch_pointer(Launch *launch, Address address, kiln_type type, Access access);
+/* Adds the field `TensorMap name`. */
+void launch_tensor_map(Launch *launch, const char *name, Address address, const TensorMapRecipe *map,
+                       Access access);
+
+const char *launch_source(const Launch *launch);
+
+/* The name of an element type in device source. */
+const char *device_type(kiln_type type);
