@@ -1,0 +1,92 @@
+"""Fixtures that all tests share: the command, the devices and the folder of real models."""
+
+import ctypes
+import os
+import subprocess
+
+import pytest
+from support import BUILD, SHARED
+
+EMULATOR = BUILD / "emulator"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpu", action="store_true", help="run GPU tests on the card, not the emulator")
+
+
+def pytest_configure(config):
+    os.environ["KILN_BUILD"] = str(BUILD)
+    if not config.getoption("--real-gpu"):
+        # The library opens these by name, and the loader answers with what is already in the process.
+        for library in sorted(EMULATOR.glob("lib*.so.*")):
+            ctypes.CDLL(str(library))
+
+
+def pytest_itemcollected(item):
+    if "gpu" in item.fixturenames:
+        item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    """Keeps tests out of the user's cache. Parallel workers share the folder, as users' processes do."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    folder.mkdir(exist_ok=True)
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_gpu(pytestconfig):
+    """Whether "cuda" is a card, so that a test can afford real sizes."""
+    return pytestconfig.getoption("--real-gpu")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The GPU's device string: the card under --real-gpu, else the emulator."""
+    return "cuda"
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip(f"{SHARED} is absent: it holds the real models and photos")
+    return SHARED
+
+
+@pytest.fixture
+def kiln(request, real_gpu):
+    """kiln("run", model, ..., status=0, env={}) runs the command and checks its exit status (None: any).
+
+    Only a test that takes `gpu`, or `device` in its GPU turn, sees a GPU.
+    """
+    if not request.node.get_closest_marker("gpu"):
+        machine = {"CUDA_VISIBLE_DEVICES": ""}
+    elif real_gpu:
+        machine = {}
+    else:
+        paths = [str(EMULATOR), os.environ.get("LD_LIBRARY_PATH")]
+        machine = {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, paths))}
+
+    def run(*arguments, status=0, env=None, timeout=300, **options):
+        result = subprocess.run(
+            [BUILD / "kiln", *map(str, arguments)],
+            env=os.environ | machine | (env or {}),
+            capture_output=True,
+            text=True,
+            errors="backslashreplace",
+            timeout=timeout,
+            check=False,
+            **options,
+        )
+        assert status in (None, result.returncode), f"exit status {result.returncode}\n{result.stderr}"
+        return result
+
+    return run
