@@ -14,7 +14,8 @@ double type_lowest(kiln_type type);
 double type_highest(kiln_type type);
 
 /* As ONNX's Cast without saturation: floats round to nearest even and overflow to infinity (NaN in E4M3);
- * integers wrap; a float becomes an integer by truncation; anything but zero is true. */
+ * integers wrap; a float becomes an integer by truncation, saturating, with 0 for NaN; anything but zero is
+ * true. */
 void type_convert(void *to, kiln_type to_type, const void *from, kiln_type from_type, size_t count);
 
 double element_as_double(const void *data, kiln_type type, size_t index);

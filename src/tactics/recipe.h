@@ -28,6 +28,7 @@ typedef struct Launch {
   Recipe *recipe;
   const char *file; /* under kernels/ */
   Text macros, fields;
+  Table pointers;
   Text code; /* generated device functions */
   Step step; /* the family sets grid, threads, shared_bytes and tensor_cores; buffers index `memories` */
 } Launch;
@@ -40,6 +41,9 @@ struct Recipe {
 };
 
 typedef enum Access { READ, WRITE } Access;
+
+/* The most that a layout's owner holds in this bucket. */
+int64_t owner_bytes(const Value *owner);
 
 /* A place in one of the recipe's memories. */
 Address recipe_value(Recipe *recipe, const Value *value); /* its first element, by its layout */
@@ -64,5 +68,5 @@ void launch_tensor_map(Launch *launch, const char *name, Address address, const 
 
 const char *launch_source(const Launch *launch);
 
-/* The name of an element type in device source. */
+/* The name of an element type in device source; a bool is stored as u8. */
 const char *device_type(kiln_type type);

@@ -1,0 +1,110 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static _Noreturn void fail_to(const char *action, const char *path, int error) {
+  fail(error == ENOMEM ? KILN_OUT_OF_MEMORY : KILN_IO_ERROR, "cannot %s %s: %s", action, path,
+       strerror(error));
+}
+
+static void unmap(void *mapping) { munmap((void *)((Bytes *)mapping)->data, ((Bytes *)mapping)->size); }
+
+static Bytes map_whole(Arena *arena, int file, size_t size, const char *path) {
+  Bytes *mapping = NEW(arena, Bytes, 1);
+  *mapping = (Bytes){mmap(NULL, size, PROT_READ, MAP_PRIVATE, file, 0), size};
+  if (mapping->data == MAP_FAILED) fail_to("read", path, errno);
+  arena_defer(arena, unmap, mapping);
+  return *mapping;
+}
+
+/* `expected` is a guess: pipes have no size. */
+static Bytes read_whole(Arena *arena, int file, size_t expected, const char *path) {
+  size_t capacity = expected + 4096, size = 0;
+  char *data = arena_alloc(arena, capacity, 1);
+  for (ssize_t got; (got = read(file, data + size, capacity - size)) != 0;) {
+    if (got < 0 && errno != EINTR) fail_to("read", path, errno);
+    if (got > 0) size += (size_t)got;
+    if (size == capacity) data = memcpy(arena_alloc(arena, capacity *= 2, 1), data, size);
+  }
+  return (Bytes){data, size};
+}
+
+static void load(Arena *arena, const char *path, bool mapped, Bytes *content) {
+  const int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) fail_to("open", path, errno);
+  Attempt attempt;
+  TRY(attempt) {
+    struct stat status;
+    if (fstat(file, &status) != 0) fail_to("read", path, errno);
+    const size_t size = S_ISREG(status.st_mode) ? (size_t)status.st_size : 0;
+    *content = mapped && size ? map_whole(arena, file, size, path) : read_whole(arena, file, size, path);
+  }
+  close(file);
+  rethrow(&attempt);
+}
+
+Bytes file_map(Arena *arena, const char *path) {
+  Bytes content = {0};
+  load(arena, path, true, &content);
+  return content;
+}
+
+Bytes file_read(Arena *arena, const char *path) {
+  Bytes content = {0};
+  load(arena, path, false, &content);
+  return content;
+}
+
+/* Returns errno, or 0. */
+static int write_parts(const char *path, const char *mode, const Bytes *parts, int part_count) {
+  FILE *file = fopen(path, mode);
+  if (!file) return errno;
+  int error = 0;
+  for (int i = 0; i < part_count && !error; i++)
+    if (parts[i].size && fwrite(parts[i].data, parts[i].size, 1, file) != 1) error = errno;
+  return fclose(file) != 0 && !error ? errno : error;
+}
+
+void file_write(const char *path, const Bytes *parts, int part_count) {
+  static atomic_uint serial;
+  struct stat status;
+  int error;
+  if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
+    /* A rename would replace /dev/null or a pipe. */
+    error = write_parts(path, "we", parts, part_count);
+  } else {
+    const char *slash = strrchr(path, '/');
+    char draft[PATH_MAX + 64];
+    snprintf(draft, sizeof draft, "%.*s.kiln-%d-%u.part", slash ? (int)(slash + 1 - path) : 0, path, getpid(),
+             atomic_fetch_add(&serial, 1));
+    /* Containers that share a folder can share a process id, so a draft is never reused. */
+    error = write_parts(draft, "wxe", parts, part_count);
+    if (error == EEXIST) {
+      file_write(path, parts, part_count);
+      return;
+    }
+    if (!error && rename(draft, path) != 0) error = errno;
+    if (error) unlink(draft);
+  }
+  if (error) fail_to("write", path, error);
+}
+
+void folder_create(const char *path) {
+  char partial[PATH_MAX];
+  const size_t length = strlen(path);
+  if (length >= sizeof partial) fail_to("create", path, ENAMETOOLONG);
+  for (size_t end = 1; end <= length; end++) {
+    if (path[end] && path[end] != '/') continue;
+    memcpy(partial, path, end);
+    partial[end] = '\0';
+    if (mkdir(partial, 0777) != 0 && errno != EEXIST) fail_to("create", partial, errno);
+  }
+}
