@@ -195,6 +195,7 @@ struct Graph {
 Graph *graph_create(Arena *arena, DimPool *dims);
 Graph *graph_create_body(Graph *parent);
 int graph_value_count(const Graph *graph);
+Value *graph_add_value(Graph *graph, kiln_type type, const Shape *shape); /* as yet without a source */
 Value *graph_add_input(Graph *graph, const char *name, kiln_type type, const Shape *shape);
 void graph_add_output(Graph *graph, const char *name, Value *value);
 
@@ -204,6 +205,8 @@ static inline bool node_is_map(const Node *node, ScalarOp scalar) {
   return node && node->op == OP_MAP && node->scalar == scalar;
 }
 int node_body_count(const Node *node);
+/* The symbol that an OP_IF sets to this size of a result; NULL where its bodies agree. */
+const Symbol *node_branch_symbol(const Node *node, int output, int axis);
 
 /* The one node that reads `value`; NULL if there are more or none, or it is an output. */
 Node *value_only_user(const Value *value);
@@ -221,6 +224,7 @@ void graph_prune(Graph *graph);
 typedef Value *(*Rewriter)(Node *node, void *state);
 void graph_rewrite(Graph *graph, Rewriter visit, void *state);
 
-/* Fails on a graph that breaks a rule of this file. */
+/* These fail on what breaks a rule of this file. */
+void node_verify(const Node *node);
 void graph_verify(const Graph *graph);
 const char *graph_text(Arena *arena, const Graph *graph);

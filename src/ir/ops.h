@@ -5,6 +5,10 @@
 
 #include "ir/graph.h"
 
+/* Makes `condition` a check unless it is certain. The message reads "`what`: `a` and `b`"; `b` may be NULL.
+ */
+void require_shapes(Graph *graph, Dim condition, const char *what, const Shape *a, const Shape *b);
+
 /* `data` must live as long as the graph. */
 Value *op_constant(Graph *graph, kiln_type type, const Shape *shape, const void *data);
 Value *op_scalar(Graph *graph, kiln_type type, double number); /* rank 0 */
@@ -24,6 +28,7 @@ Value *op_transpose(Value *x, const int *order); /* the result's axis k is order
 Value *op_slice(Value *x, int axis, Dim start, Dim count, int64_t step);
 Value *op_broadcast(Value *x, const Shape *shape);
 Value *op_reshape(Value *x, const Shape *shape); /* of a constant: a constant */
+Value *op_raise_rank(Value *x, int rank);        /* by leading axes of size 1 */
 Value *op_concat(Value *const *parts, int count, int axis);
 Value *op_pad(Value *x, const Dim *before, const Dim *after, Value *filling);
 

@@ -1,0 +1,128 @@
+/* Graphs and their values, and the walk that rewrites them. */
+#include "ir/graph.h"
+
+#include "base/integer.h"
+
+/* Far above any device's memory, and low enough that sizes in bytes cannot overflow. */
+#define MAX_ELEMENTS 0x1p40
+
+#define SCALAR_ROW(NAME, name, arity) {#name, arity},
+static const struct {
+  const char *name;
+  int arity;
+} scalar_ops[] = {SCALAR_OPS(SCALAR_ROW)};
+
+const char *scalar_op_name(ScalarOp op) { return scalar_ops[op].name; }
+int scalar_op_arity(ScalarOp op) { return scalar_ops[op].arity; }
+
+const char *op_name(Op op) {
+  static const char *const names[OP_COUNT] = {
+      [OP_MAP] = "map",           [OP_IOTA] = "iota",           [OP_SIZES] = "sizes",
+      [OP_VIEW] = "view",         [OP_RESHAPE] = "reshape",     [OP_CONCAT] = "concat",
+      [OP_PAD] = "pad",           [OP_GATHER] = "gather",       [OP_SCATTER] = "scatter",
+      [OP_REDUCE] = "reduce",     [OP_SCAN] = "scan",           [OP_WINDOW] = "window",
+      [OP_CONV] = "conv",         [OP_MATMUL] = "matmul",       [OP_SORT] = "sort",
+      [OP_SUPPRESS] = "suppress", [OP_READ_SIZE] = "read_size", [OP_IF] = "if",
+      [OP_LOOP] = "loop"};
+  return names[op];
+}
+
+Graph *graph_create(Arena *arena, DimPool *dims) {
+  Graph *graph = NEW(arena, Graph, 1);
+  *graph = (Graph){.arena = arena, .dims = dims, .origin = ""};
+  return graph;
+}
+
+Graph *graph_create_body(Graph *parent) {
+  Graph *body = graph_create(parent->arena, parent->dims);
+  body->parent = parent;
+  body->origin = parent->origin;
+  return body;
+}
+
+int graph_value_count(const Graph *graph) {
+  while (graph->parent) graph = graph->parent;
+  return graph->value_count;
+}
+
+Value *graph_add_value(Graph *graph, kiln_type type, const Shape *shape) {
+  double least = 1;
+  for (int axis = 0; axis < shape->rank; axis++) {
+    Range range = dim_range(shape->dims[axis]);
+    if (range.max < 0)
+      fail(KILN_INVALID_DATA, "the shape %s has a negative size", shape_text(graph->arena, shape));
+    least *= (double)max_of(range.min, 1);
+  }
+  if (least > MAX_ELEMENTS)
+    fail(KILN_UNSUPPORTED, "the shape %s is past the limit of 2^40 elements",
+         shape_text(graph->arena, shape));
+
+  Graph *outermost = graph;
+  while (outermost->parent) outermost = outermost->parent;
+  Value *value = NEW(graph->arena, Value, 1);
+  *value = (Value){.graph = graph, .id = outermost->value_count++, .type = type, .shape = *shape};
+  return value;
+}
+
+Value *graph_add_input(Graph *graph, const char *name, kiln_type type, const Shape *shape) {
+  Value *value = graph_add_value(graph, type, shape);
+  value->name = name;
+  PUSH(graph->arena, graph->inputs, (Port){name, value});
+  return value;
+}
+
+void graph_add_output(Graph *graph, const char *name, Value *value) {
+  PUSH(graph->arena, graph->outputs, (Port){name, value});
+}
+
+int node_body_count(const Node *node) { return node->op == OP_IF ? 2 : node->op == OP_LOOP; }
+
+const Symbol *node_branch_symbol(const Node *node, int output, int axis) {
+  Dim size = node->outputs.items[output]->shape.dims[axis];
+  for (int body = 0; body < 2; body++)
+    if (!dim_same(size, node->control.bodies[body]->outputs.items[output].value->shape.dims[axis]))
+      return dim_as_symbol(size);
+  return NULL;
+}
+
+Node *value_only_user(const Value *value) {
+  if (value->is_output || !value->users.count) return NULL;
+  Node *first = value->users.items[0];
+  return first == value->users.items[value->users.count - 1] ? first : NULL;
+}
+
+bool value_is_scalar(const Value *value, double *number) {
+  if (!value->data) return false;
+  for (int axis = 0; axis < value->shape.rank; axis++)
+    if (!dim_is(value->shape.dims[axis], 1)) return false;
+  if (number) *number = element_as_double(value->data, value->type, 0);
+  return true;
+}
+
+static Value *latest(Value *value) {
+  while (value->replacement) value = value->replacement;
+  return value;
+}
+
+static void rewrite_nodes(Graph *graph, Rewriter visit, void *state) {
+  Nodes nodes = graph->nodes;
+  graph->nodes = (Nodes){0};
+  EACH(each, nodes) {
+    Node *node = *each;
+    EACH(input, node->inputs) *input = latest(*input);
+    for (int body = 0; body < node_body_count(node); body++)
+      rewrite_nodes(node->control.bodies[body], visit, state);
+    graph->origin = node->origin;
+    Value *stand_in = visit(node, state);
+    PUSH(graph->arena, graph->nodes, node);
+    if (!stand_in || stand_in == node_output(node)) continue;
+    node_output(node)->replacement = stand_in;
+    if (node_output(node)->name) stand_in->name = node_output(node)->name;
+  }
+  EACH(port, graph->outputs) port->value = latest(port->value);
+}
+
+void graph_rewrite(Graph *graph, Rewriter visit, void *state) {
+  rewrite_nodes(graph, visit, state);
+  graph_prune(graph);
+}
