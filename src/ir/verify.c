@@ -199,22 +199,24 @@ static void verify_available(const Graph *graph, const Value *value, const bool 
   ASSERT(value->data ? shape_is_constant(&value->shape) : defined[value->id]);
 }
 
+static void verify_nodes(const Graph *graph, bool *defined);
+
+static void verify_in_graph(const Graph *graph, const Node *node, bool *defined) {
+  EACH(input, node->inputs) verify_available(graph, *input, defined);
+  EACH(output, node->outputs) {
+    ASSERT((*output)->producer == node && !defined[(*output)->id]);
+    defined[(*output)->id] = true;
+  }
+  node_verify(node);
+  for (int body = 0; body < node_body_count(node); body++) verify_nodes(node->control.bodies[body], defined);
+}
+
 static void verify_nodes(const Graph *graph, bool *defined) {
   EACH(port, graph->inputs) defined[port->value->id] = true;
-  EACH(each, graph->nodes) {
-    const Node *node = *each;
+  for (int i = 0; i < graph->nodes.count; i++) {
     Attempt attempt;
-    TRY(attempt) {
-      EACH(input, node->inputs) verify_available(graph, *input, defined);
-      EACH(output, node->outputs) {
-        ASSERT((*output)->producer == node && !defined[(*output)->id]);
-        defined[(*output)->id] = true;
-      }
-      node_verify(node);
-      for (int body = 0; body < node_body_count(node); body++)
-        verify_nodes(node->control.bodies[body], defined);
-    }
-    rethrow_within(&attempt, "verifying %s", node->origin);
+    TRY(attempt) verify_in_graph(graph, graph->nodes.items[i], defined);
+    rethrow_within(&attempt, "verifying %s", graph->nodes.items[i]->origin);
   }
   EACH(port, graph->outputs) verify_available(graph, port->value, defined);
 }
