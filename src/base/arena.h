@@ -39,7 +39,7 @@ void *arena_grow(Arena *arena, void *items, int *capacity, size_t size);
 
 /* `item` points at each element in turn. */
 #define EACH(item, array)                                                                                    \
-  for (__typeof__((array).items)(item) = (array).items; (item) && (item) < (array).items + (array).count;    \
+  for (__typeof__ (&*(array).items)(item) = (array).items; (item) && (item) < (array).items + (array).count; \
        (item)++)
 
 #define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
