@@ -1,0 +1,50 @@
+/* Whole files and folders. */
+#include "cli.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Reads to the end, not to a size, so that pipes work. */
+void *read_file(const char *path, size_t *size) {
+  FILE *file = fopen(path, "rb");
+  if (!file) die("cannot open %s: %m", path);
+  char *content = NULL, block[1 << 16];
+  FILE *copy = open_memstream(&content, size);
+  for (size_t count; copy && !ferror(copy) && (count = fread(block, 1, sizeof block, file));)
+    fwrite(block, 1, count, copy);
+  int error = ferror(file) ? errno : !copy || !feof(file) || ferror(copy) ? ENOMEM : 0;
+  fclose(file);
+  if (copy) fclose(copy);
+  defer(free, content);
+  if (error) die("cannot read %s: %s", path, strerror(error));
+  return content;
+}
+
+void write_file(const char *path, const void *head, size_t head_size, const void *body, size_t body_size) {
+  const char *temporary = format_text("%s.%d.part", path, (int)getpid());
+  FILE *file = fopen(temporary, "wbx");
+  if (!file) die("cannot write %s: %m", path);
+  bool written = fwrite(head, 1, head_size, file) == head_size;
+  if (body_size) written &= fwrite(body, 1, body_size, file) == body_size;
+  if (fclose(file) || !written || rename(temporary, path)) {
+    int error = errno;
+    unlink(temporary);
+    die("cannot write %s: %s", path, strerror(error));
+  }
+}
+
+bool is_folder(const char *path) {
+  struct stat status;
+  return stat(path, &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+void make_folder(const char *path) {
+  if (is_folder(path)) return;
+  const char *slash = strrchr(path, '/');
+  if (slash && slash != path) make_folder(format_text("%.*s", (int)(slash - path), path));
+  if (mkdir(path, 0777) && !(errno == EEXIST && is_folder(path)))
+    die("cannot create the folder %s: %m", path);
+}

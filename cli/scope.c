@@ -1,0 +1,86 @@
+/* Failure, and memory that is released when a task ends. */
+#include "cli.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+
+typedef struct Deferred {
+  void (*release)(void *);
+  void *handle;
+  struct Deferred *earlier;
+} Deferred;
+
+static Deferred *latest;
+static jmp_buf *landing;
+static char *failure;
+
+static char *format_or_abort(const char *format, va_list arguments) {
+  char *text;
+  if (vasprintf(&text, format, arguments) < 0) abort();
+  return text;
+}
+
+void die(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  char *message = format_or_abort(format, arguments);
+  va_end(arguments);
+  free(failure);
+  failure = message;
+  longjmp(*landing, 1);
+}
+
+void wrong_call(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  say(KILN_LOG_ERROR, "%s\nSee `kiln %s%s--help`.", (char *)defer(free, format_or_abort(format, arguments)),
+      current_command ? current_command->name : "", current_command ? " " : "");
+  va_end(arguments);
+  exit(EXIT_WRONG_CALL);
+}
+
+void check(kiln_status status) {
+  if (status != KILN_OK) die("%s", kiln_last_error());
+}
+
+const char *try_task(void (*task)(void *), void *argument) {
+  Deferred *const start = latest;
+  jmp_buf here, *const outer = landing;
+  const char *volatile message = NULL;
+  landing = &here;
+  if (setjmp(here))
+    message = failure;
+  else
+    task(argument);
+  landing = outer;
+  while (latest != start) {
+    Deferred *done = latest;
+    latest = done->earlier;
+    done->release(done->handle);
+    free(done);
+  }
+  return message;
+}
+
+void *defer(void (*release)(void *), void *handle) {
+  Deferred *entry = malloc(sizeof *entry);
+  if (!entry) die("out of memory");
+  *entry = (Deferred){release, handle, latest};
+  latest = entry;
+  return handle;
+}
+
+void *allocate(size_t count, size_t size) {
+  void *memory = calloc(count ? count : 1, size ? size : 1);
+  if (!memory) die("out of memory: %.0f bytes are needed", (double)count * (double)size);
+  return defer(free, memory);
+}
+
+char *format_text(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  char *text = format_or_abort(format, arguments);
+  va_end(arguments);
+  return defer(free, text);
+}
