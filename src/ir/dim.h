@@ -59,8 +59,9 @@ bool dim_has_index(Dim a);
 Dim dim_add(Dim a, Dim b);
 Dim dim_sub(Dim a, Dim b);
 Dim dim_mul(Dim a, Dim b);
-Dim dim_div(Dim a, Dim b); /* rounds down; gives 0 where an open divisor turns out 0 */
-Dim dim_mod(Dim a, Dim b); /* has the divisor's sign; likewise */
+/* A divisor of 0 gives 0, unless it has cancelled out: a * b / b is a. */
+Dim dim_div(Dim a, Dim b); /* rounds down */
+Dim dim_mod(Dim a, Dim b); /* has the divisor's sign */
 Dim dim_ceil_div(Dim a, Dim b);
 Dim dim_min(Dim a, Dim b);
 Dim dim_max(Dim a, Dim b);
@@ -70,6 +71,12 @@ Dim dim_select(Dim condition, Dim if_one, Dim if_zero);
 static inline Dim dim_plus(Dim a, int64_t b) { return dim_add(a, dim_of(b)); }
 static inline Dim dim_times(Dim a, int64_t b) { return dim_mul(a, dim_of(b)); }
 
+/* `a` with each symbol that its range fixes replaced by that number. */
+Dim dim_settle(Dim a);
+/* `a` with `to` in place of `from`, which is a symbol or an index. */
+Dim dim_substitute(Dim a, Dim from, Dim to);
+
+bool dim_at_most(Dim a, Dim b);            /* provably */
 Range dim_range(Dim a);                    /* holds every value; saturates */
 int64_t dim_optimum(Dim a);                /* with every symbol at its optimum */
 bool dim_divisible(Dim a, int64_t by);     /* provably */
