@@ -6,11 +6,17 @@
 
 #include <cuda.h>
 
+/* CUDA 13's header renames this one to a symbol that drivers before 12.8 lack. */
+#ifdef cuEventElapsedTime
+#undef cuEventElapsedTime
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end);
+#endif
+
 /* clang-format off */
 #define DRIVER_SYMBOLS(X) \
   X(cuInit) X(cuDriverGetVersion) X(cuGetErrorName) X(cuGetErrorString) \
   X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) \
-  X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
+  X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
   X(cuMemAlloc) X(cuMemFree) X(cuMemGetInfo) X(cuMemHostAlloc) X(cuMemFreeHost) \
   X(cuMemcpyAsync) X(cuMemsetD8Async) \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuStreamIsCapturing) \
@@ -34,18 +40,41 @@ void driver_check(CUresult result, const char *call);
 
 typedef struct Gpu {
   int ordinal;
-  CUcontext context; /* the primary one */
+  CUcontext context;  /* the primary one */
+  int driver_version; /* as 13000 */
   DeviceInfo info;
 } Gpu;
 
 /* 0 with no driver or no card. Fails if a driver is there but does not work. */
 int gpu_count(void);
+/* The primary context stays for the life of the process, as under CUDA's runtime: starting it takes 0.2 s. */
 const Gpu *gpu_open(Arena *arena, int ordinal);
 
 /* Every driver call, and those below, happens between these two. Arenas enter by themselves to release. */
 void gpu_enter(const Gpu *gpu);
 void gpu_leave(void);
 
+/* Gives a handle to an arena. */
+typedef enum GpuHandle {
+  GPU_MEMORY,
+  GPU_PINNED_MEMORY,
+  GPU_STREAM,
+  GPU_EVENT,
+  GPU_MODULE,
+  GPU_GRAPH,
+  GPU_GRAPH_EXEC
+} GpuHandle;
+void gpu_own(Arena *arena, const Gpu *gpu, GpuHandle kind, void *handle);
+/* Never fails, and enters by itself. */
+void gpu_release(const Gpu *gpu, GpuHandle kind, void *handle);
+
+/* Addresses are unified, so the driver's and the host's forms convert freely. */
+static inline CUdeviceptr gpu_address(const void *pointer) { return (uintptr_t)pointer; }
+static inline void *gpu_pointer(CUdeviceptr address) {
+  return (void *)(uintptr_t)address; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* With a NULL arena the memory is the caller's to release. */
 CUdeviceptr gpu_alloc(Arena *arena, const Gpu *gpu, size_t bytes);
 void *gpu_alloc_pinned(Arena *arena, const Gpu *gpu, size_t bytes);
 CUstream gpu_stream(Arena *arena, const Gpu *gpu); /* non-blocking */

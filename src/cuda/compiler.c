@@ -1,0 +1,91 @@
+/* Device source to cubins, through NVRTC. */
+#include "cuda/compiler.h"
+
+#include "cuda/once.h"
+
+#include <nvrtc.h>
+
+/* clang-format off */
+#define NVRTC_SYMBOLS(X) \
+  X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
+  X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)
+/* clang-format on */
+
+typedef struct Nvrtc {
+  NVRTC_SYMBOLS(LIBRARY_FIELD)
+} Nvrtc;
+static Nvrtc nvrtc;
+
+#define LIBRARY_TABLE Nvrtc
+static const LibrarySymbol symbols[] = {NVRTC_SYMBOLS(LIBRARY_SYMBOL)};
+
+#define NVRTC(call) check(nvrtc.call)
+#define LANGUAGE_FLAG "--std=c++17"
+
+static void check(nvrtcResult result) {
+  if (result == NVRTC_SUCCESS) return;
+  fail(result == NVRTC_ERROR_OUT_OF_MEMORY ? KILN_OUT_OF_MEMORY : KILN_DEVICE_ERROR, "NVRTC failed: %s",
+       nvrtc.nvrtcGetErrorString(result));
+}
+
+static void open_nvrtc(void) {
+  static LibraryOnce once = LIBRARY_ONCE;
+  static const char *const files[] = {"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so",
+                                      NULL};
+  library_open_once(&once, files, symbols, COUNT_OF(symbols), &nvrtc);
+  if (!once.opened)
+    fail(KILN_DEVICE_ERROR, "building for a GPU needs NVRTC (libnvrtc.so.13 or libnvrtc.so.12): install the "
+                            "CUDA toolkit, or add the folder that holds it to LD_LIBRARY_PATH");
+}
+
+Hash compiler_identity(void) {
+  open_nvrtc();
+  int major, minor;
+  NVRTC(nvrtcVersion(&major, &minor));
+  Hash hash = hash_string(hash_integer(hash_integer((Hash){0}, major), minor), LANGUAGE_FLAG);
+  for (int i = 0; i < kernel_file_count; i++)
+    hash = hash_string(hash_string(hash, kernel_files[i].path), kernel_files[i].text);
+  return hash;
+}
+
+static void destroy_program(void *handle) {
+  nvrtcProgram program = handle;
+  nvrtc.nvrtcDestroyProgram(&program);
+}
+
+static Bytes compile(Arena *arena, Arena *scratch, const char *source, int sm) {
+  const char **paths = NEW(scratch, const char *, kernel_file_count);
+  const char **texts = NEW(scratch, const char *, kernel_file_count);
+  for (int i = 0; i < kernel_file_count; i++) {
+    paths[i] = kernel_files[i].path;
+    texts[i] = kernel_files[i].text;
+  }
+  nvrtcProgram program;
+  NVRTC(nvrtcCreateProgram(&program, source, "kernel.cu", kernel_file_count, texts, paths));
+  arena_defer(scratch, destroy_program, program);
+
+  /* wgmma exists only in Hopper's own variant of the architecture. */
+  const char *flags[] = {arena_format(scratch, "--gpu-architecture=sm_%d%s", sm, sm == 90 ? "a" : ""),
+                         LANGUAGE_FLAG};
+  nvrtcResult result = nvrtc.nvrtcCompileProgram(program, COUNT_OF(flags), flags);
+  size_t bytes;
+  if (result != NVRTC_SUCCESS) {
+    NVRTC(nvrtcGetProgramLogSize(program, &bytes));
+    char *log = NEW(scratch, char, bytes + 1);
+    NVRTC(nvrtcGetProgramLog(program, log));
+    fail(result == NVRTC_ERROR_COMPILATION ? KILN_INTERNAL_ERROR : KILN_DEVICE_ERROR,
+         "NVRTC could not compile a kernel for sm_%d (%s):\n%s", sm, nvrtc.nvrtcGetErrorString(result), log);
+  }
+  NVRTC(nvrtcGetCUBINSize(program, &bytes));
+  char *cubin = NEW(arena, char, bytes);
+  NVRTC(nvrtcGetCUBIN(program, cubin));
+  return (Bytes){cubin, bytes};
+}
+
+Bytes compiler_compile(Arena *arena, const char *source, int sm) {
+  open_nvrtc();
+  Arena *scratch = arena_create(arena);
+  Bytes cubin = compile(arena, scratch, source, sm);
+  arena_destroy(scratch);
+  return cubin;
+}
