@@ -42,6 +42,19 @@ void *allocate(size_t count, size_t size); /* zeroed and deferred; so is all tha
 #define NEW(Type, count) ((Type *)allocate((size_t)(count), sizeof(Type)))
 char *format_text(const char *format, ...) PRINTF_LIKE(1);
 
+/* ---- Lists of strings (words.c) ---- */
+
+typedef struct Words {
+  const char **items;
+  int count;
+} Words;
+
+void words_add(Words *words, const char *word);
+bool words_contain(Words words, const char *word);
+const char *join(Words words, const char *separator);
+Words split(const char *text, const char *separators);
+const char *unquote(const char *text); /* without single or double quotes around it */
+
 /* ---- The terminal (terminal.c) ---- */
 
 extern kiln_severity log_level; /* --verbose and --quiet set it */
@@ -63,6 +76,10 @@ double seconds_now(void);
 json_t *json_text(const char *text);
 /* Parses and releases what the library handed out. */
 json_t *json_from_library(char *text);
+/* Members, or "" and 0 where they are missing. Texts come back safe. */
+const char *member_text(const json_t *object, const char *key);
+double member_number(const json_t *object, const char *key);
+Words json_words(const json_t *strings);
 /* Prints one line on standard output, and takes the reference. */
 void json_print(json_t *value);
 
@@ -73,6 +90,8 @@ void *read_file(const char *path, size_t *size); /* with a NUL after the end */
 void write_file(const char *path, const void *head, size_t head_size, const void *body, size_t body_size);
 void make_folder(const char *path); /* as mkdir -p */
 bool is_folder(const char *path);
+/* Dies before any long work if `output` cannot be written, or is the file `input`. */
+void check_destination(const char *output, const char *input);
 
 /* ---- Options (options.c) ---- */
 
@@ -98,18 +117,12 @@ typedef struct OptionGroup {
   option_group(title, (const Option[]){__VA_ARGS__}, COUNT_OF(((const Option[]){__VA_ARGS__})))
 OptionGroup option_group(const char *title, const Option *options, int count);
 
-typedef struct Words {
-  const char **items;
-  int count;
-} Words;
-
-void words_add(Words *words, const char *word);
-Words split(const char *text, const char *separators);
-
 /* Takes the options, and --help, --verbose and --quiet; returns the other arguments, of which there must be
  * from `least` to `most`. */
 Words parse_command_line(int argc, char **argv, const OptionGroup *groups, int group_count, int least,
                          int most);
+
+bool option_given(const char *name);
 
 /* Each names the type of its target. */
 void take_flag(const Option *option, const char *text);   /* bool */
@@ -120,4 +133,5 @@ void take_number(const Option *option, const char *text); /* double, finite and 
 /* int or enum: the position of the text in the option's value, which reads "auto|on|off". */
 void take_choice(const Option *option, const char *text);
 
+size_t parse_size(const Option *option, const char *text, double unit); /* "1G", "512MiB", or so many units */
 _Noreturn void bad_value(const Option *option, const char *text, const char *expected);

@@ -2,6 +2,7 @@
 #include "cli.h"
 
 #include <errno.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -47,4 +48,12 @@ void make_folder(const char *path) {
   if (slash && slash != path) make_folder(format_text("%.*s", (int)(slash - path), path));
   if (mkdir(path, 0777) && !(errno == EEXIST && is_folder(path)))
     die("cannot create the folder %s: %m", path);
+}
+
+void check_destination(const char *output, const char *input) {
+  struct stat to, from;
+  if (!stat(output, &to) && !stat(input, &from) && to.st_dev == from.st_dev && to.st_ino == from.st_ino)
+    die("writing %s would replace the input: choose another name", output);
+  if (is_folder(output)) die("cannot write %s: it is a folder", output);
+  if (access(dirname(format_text("%s", output)), W_OK | X_OK)) die("cannot write %s: %m", output);
 }

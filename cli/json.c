@@ -21,3 +21,19 @@ void json_print(json_t *value) {
   putchar('\n');
   json_decref(value);
 }
+
+const char *member_text(const json_t *object, const char *key) {
+  const char *text = json_string_value(json_object_get(object, key));
+  return text ? safe(text) : "";
+}
+
+double member_number(const json_t *object, const char *key) {
+  return json_number_value(json_object_get(object, key));
+}
+
+Words json_words(const json_t *strings) {
+  Words words = {0};
+  for (size_t i = 0; i < json_array_size(strings); i++)
+    words_add(&words, json_string_value(json_array_get(strings, i)));
+  return words;
+}

@@ -6,7 +6,6 @@
 typedef struct ModelOptions {
   kiln_build_options build; /* a command may add examples, metadata or shapes of its own */
   Words shapes, min_shapes, opt_shapes, max_shapes, constants, marked_outputs;
-  const char *needs_model; /* an option that was given and means nothing to a finished engine */
 } ModelOptions;
 
 /* Sets the defaults, and returns the rows that change them. */
@@ -19,11 +18,11 @@ bool is_engine_file(const char *path);
 
 /* Loads an engine or builds a model, and says on which device. The engine is deferred. */
 kiln_engine *model_open(const char *path, const ModelOptions *options);
-/* Builds without a word. */
+/* The two halves of that, without a word. */
+kiln_engine *engine_load(const char *path, const char *device);
 kiln_engine *model_build(const char *path, const kiln_build_options *options);
 
-/* A deferred context. With `options`, its inputs have the sizes that --shapes gave. */
-kiln_context *context_open(const kiln_engine *engine, const ModelOptions *options);
+kiln_context *context_open(const kiln_engine *engine); /* deferred */
 
 typedef struct Signature {
   kiln_tensor_info *inputs, *outputs;
@@ -31,6 +30,12 @@ typedef struct Signature {
 } Signature;
 
 Signature engine_signature(const kiln_engine *engine);
+const char *device_text(const kiln_engine *engine); /* "cuda:0 (NVIDIA H100 80GB HBM3)" */
+
+/* Gives the context's inputs the sizes that --shapes names. */
+void context_apply_shapes(kiln_context *context, const ModelOptions *options);
 
 /* The names in a model's file, in order. */
 Words model_input_names(const char *path);
+
+json_t *engine_description(const kiln_engine *engine); /* deferred */

@@ -1,27 +1,16 @@
 /* Tables of options, parsed by getopt_long and shown by --help. */
 #include "cli.h"
 
+#include <ctype.h>
 #include <getopt.h>
 #include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-void words_add(Words *words, const char *word) {
-  bool full = (words->count & (words->count - 1)) == 0; /* the room is a power of two */
-  if (full) {
-    const char **items = NEW(const char *, 2 * words->count);
-    for (int i = 0; i < words->count; i++) items[i] = words->items[i];
-    words->items = items;
-  }
-  words->items[words->count++] = word;
-}
+static Words given;
 
-Words split(const char *text, const char *separators) {
-  Words words = {0};
-  for (char *rest = format_text("%s", text); rest;) words_add(&words, strsep(&rest, separators));
-  return words;
-}
+bool option_given(const char *name) { return words_contain(given, name); }
 
 OptionGroup option_group(const char *title, const Option *options, int count) {
   return (OptionGroup){title, memcpy(NEW(Option, count), options, sizeof(Option) * (size_t)count), count};
@@ -104,7 +93,10 @@ static void take_options(int argc, char **argv, const OptionGroup *groups, int g
     if (found == '?') wrong_call("there is no option %s", argv[at]);
     if (found == OPERAND) words_add(operands, optarg);
     for (int row = 0; row < count; row++)
-      if (found == FIRST_ROW + row || found == rows[row].letter) rows[row].take(&rows[row], optarg);
+      if (found == FIRST_ROW + row || found == rows[row].letter) {
+        words_add(&given, rows[row].name);
+        rows[row].take(&rows[row], optarg);
+      }
   }
   while (optind < argc) words_add(operands, argv[optind++]);
 }
@@ -127,4 +119,18 @@ Words parse_command_line(int argc, char **argv, const OptionGroup *groups, int g
   if (operands.count < least) wrong_call("usage: kiln %s %s", current_command->name, current_command->usage);
   if (operands.count > most) wrong_call("'%s' is one argument too many", operands.items[most]);
   return operands;
+}
+
+size_t parse_size(const Option *option, const char *text, double unit) {
+  static const char PREFIXES[] = "BKMGT";
+  char *end;
+  double count = strtod(text, &end);
+  const char *prefix = end > text && *end ? strchr(PREFIXES, toupper((unsigned char)*end)) : NULL;
+  if (prefix) {
+    unit = pow(1024, (double)(prefix - PREFIXES));
+    end += strlen(end) * (!end[1] || !strcasecmp(end + 1, "B") || !strcasecmp(end + 1, "iB"));
+  }
+  if (end == text || *end || !(count >= 0 && count * unit < 0x1p62))
+    bad_value(option, text, "a size such as 512M or 1G");
+  return (size_t)(count * unit);
 }

@@ -1,0 +1,18 @@
+/* Finds where in a model a wrong result begins. */
+#pragma once
+
+#include "compare.h"
+
+/* A model, how it is built, and the data it runs on. */
+typedef struct Trial {
+  const char *path;
+  kiln_build_options build;
+  Tensors inputs;
+  Tolerance tolerance;
+} Trial;
+
+/* The outputs of the unfused model on the CPU. */
+Tensors trial_reference(const Trial *trial);
+
+/* Says in words where the built model first departs from that reference; NULL if it does not. */
+const char *trial_locate_fault(const Trial *trial);

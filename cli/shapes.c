@@ -1,0 +1,79 @@
+/* Parses the options that give shapes, and makes ranges of them. */
+#include "shapes.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* Returns where the dimensions end, or NULL if the text does not start with any. */
+static const char *parse_dims(const char *text, kiln_tensor *shape) {
+  static const char SCALAR[] = "scalar";
+  shape->rank = 0;
+  if (!strncmp(text, SCALAR, strlen(SCALAR))) return text + strlen(SCALAR);
+  for (;; text++) {
+    size_t digits = strspn(text, "0123456789");
+    if (digits == 0 || digits > 18 || shape->rank == KILN_MAX_RANK) return NULL;
+    shape->dims[shape->rank++] = strtoll(text, NULL, 10);
+    text += digits;
+    if (*text != 'x') return text;
+  }
+}
+
+/* Returns what follows the entry: a comma or the end. */
+static const char *parse_entry(const char *text, kiln_tensor *shape) {
+  for (const char *colon = strchr(text, ':'); colon; colon = strchr(colon + 1, ':')) {
+    const char *end = parse_dims(colon + 1, shape);
+    if (!end || (*end && *end != ',')) continue;
+    shape->name = unquote(format_text("%.*s", (int)(colon - text), text));
+    return end;
+  }
+  wrong_call("'%s' is no shape: write NAME:8x3x224x224, with at most %d dimensions", text, KILN_MAX_RANK);
+}
+
+Tensors shapes_parse(Words arguments) {
+  const char *text = join(arguments, ",");
+  Tensors shapes = {NEW(kiln_tensor, split(text, ",").count), 0};
+  for (bool more = arguments.count > 0; more; more = *text++ == ',') {
+    kiln_tensor shape = {0};
+    text = parse_entry(text, &shape);
+    if (tensors_find(shapes, shape.name)) wrong_call("the shape of '%s' is given twice", shape.name);
+    shapes.items[shapes.count++] = shape;
+  }
+  return shapes;
+}
+
+enum { AT_RUN, MIN, OPT, MAX, ROLES };
+
+static kiln_shape_range range_of(const char *name, const Tensors given[ROLES]) {
+  const kiln_tensor *min = tensors_find(given[MIN], name), *max = tensors_find(given[MAX], name);
+  const kiln_tensor *opt = tensors_find(given[OPT], name);
+  if (!min != !max) wrong_call("a range for '%s' needs both its smallest and its largest shape", name);
+  if (!opt) opt = tensors_find(given[AT_RUN], name);
+  if (!opt) opt = max;
+  if (!max) min = max = opt;
+  if (min->rank != opt->rank || max->rank != opt->rank) wrong_call("the shapes of '%s' differ in rank", name);
+  kiln_shape_range range = {.name = name, .rank = opt->rank};
+  memcpy(range.min, min->dims, sizeof range.min);
+  memcpy(range.opt, opt->dims, sizeof range.opt);
+  memcpy(range.max, max->dims, sizeof range.max);
+  return range;
+}
+
+void shapes_to_ranges(const ModelOptions *options, kiln_build_options *build) {
+  const Tensors given[ROLES] = {shapes_parse(options->shapes), shapes_parse(options->min_shapes),
+                                shapes_parse(options->opt_shapes), shapes_parse(options->max_shapes)};
+  Words names = {0};
+  for (int role = 0; role < ROLES; role++)
+    for (int i = 0; i < given[role].count; i++)
+      if (!words_contain(names, given[role].items[i].name)) words_add(&names, given[role].items[i].name);
+  if (!names.count) return;
+  kiln_shape_range *ranges = NEW(kiln_shape_range, names.count);
+  for (int i = 0; i < names.count; i++) ranges[i] = range_of(names.items[i], given);
+  build->shapes = ranges;
+  build->shape_count = names.count;
+}
+
+void context_apply_shapes(kiln_context *context, const ModelOptions *options) {
+  Tensors shapes = shapes_parse(options->shapes);
+  for (const kiln_tensor *shape = shapes.items; shape < shapes.items + shapes.count; shape++)
+    check(kiln_context_set_shape(context, shape->name, shape->rank, shape->dims));
+}

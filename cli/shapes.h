@@ -1,0 +1,10 @@
+/* The options that give shapes: NAME:8x3x224x224[,NAME:...]. */
+#pragma once
+
+#include "tensor.h"
+
+/* Tensors with a name and dimensions only. A name may be quoted, and may hold colons and commas. */
+Tensors shapes_parse(Words arguments);
+
+/* Merges --shapes, --min-shapes, --opt-shapes and --max-shapes into the build options. */
+void shapes_to_ranges(const ModelOptions *options, kiln_build_options *build);
