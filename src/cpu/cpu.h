@@ -29,3 +29,5 @@ double cpu_step_seconds(const CpuRunner *runner, int index); /* in the latest ru
 /* The elements of a value of constant shape that depends on no input or symbol, in its graph's arena;
  * NULL for any other value. */
 const void *cpu_evaluate_constant(const Value *value);
+/* Whether that holds for the node's result, provided it does for the operands. */
+bool cpu_can_fold(const Node *node);

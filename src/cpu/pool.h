@@ -1,0 +1,32 @@
+/* Buffers that are counted and reused. A run at sizes seen before finds all it needs here. */
+#pragma once
+
+#include "base/arena.h"
+
+typedef struct Buffer {
+  char *memory;
+  size_t bytes;
+  int holders;
+} Buffer;
+
+typedef struct Pool {
+  Arena *arena;
+  ARRAY(Buffer *) all, idle, borrowed;
+} Pool;
+
+Pool *pool_create(Arena *arena);
+
+/* The buffer is held until pool_return passes it; whoever wants it longer holds it too. */
+Buffer *pool_borrow(Pool *pool, size_t bytes);
+static inline int pool_mark(const Pool *pool) { return pool->borrowed.count; }
+void pool_return(Pool *pool, int mark);
+
+/* These accept NULL, which stands for memory from elsewhere. */
+void pool_hold(Buffer *buffer);
+void pool_release(Pool *pool, Buffer *buffer);
+
+/* Makes every buffer idle, whatever a failed run left behind. */
+void pool_reset(Pool *pool);
+
+/* Hands the buffer's memory to `owner`. */
+void pool_give_away(Buffer *buffer, Arena *owner);

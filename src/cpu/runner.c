@@ -1,0 +1,160 @@
+/* Runs steps in order. Sizes, strides and buffers are all decided as it goes, so new sizes need no plan. */
+#include "cpu/runner.h"
+
+#include "base/log.h"
+
+#include <string.h>
+
+#define MAX_ELEMENTS 0x1p48
+
+static const Kernel kernels[OP_COUNT] = {
+    [OP_IOTA] = run_iota,     [OP_SIZES] = run_sizes, [OP_VIEW] = run_view,        [OP_RESHAPE] = run_reshape,
+    [OP_CONCAT] = run_concat, [OP_PAD] = run_pad,     [OP_GATHER] = run_gather,    [OP_SCATTER] = run_scatter,
+    [OP_REDUCE] = run_reduce, [OP_SCAN] = run_scan,   [OP_WINDOW] = run_window,    [OP_CONV] = run_conv,
+    [OP_MATMUL] = run_matmul, [OP_SORT] = run_sort,   [OP_SUPPRESS] = run_suppress};
+
+Tensor runner_shape(const CpuRunner *runner, const Value *value) {
+  Tensor shape = {.type = value->type, .rank = value->shape.rank};
+  double elements = 1;
+  for (int k = 0; k < shape.rank; k++) {
+    shape.dims[k] = size_now(runner->sizes, value->shape.dims[k]);
+    if (shape.dims[k] < 0)
+      fail(KILN_INVALID_ARGUMENT, "a tensor's size comes to %lld", (long long)shape.dims[k]);
+    elements *= (double)shape.dims[k];
+  }
+  if (elements > MAX_ELEMENTS) fail(KILN_OUT_OF_MEMORY, "out of host memory for %.0f elements", elements);
+  return shape;
+}
+
+static Tensor dense_at(const CpuRunner *runner, int slot, const void *data) {
+  Tensor shape = runner_shape(runner, runner->program->values.items[slot]);
+  return tensor_at(data, shape.type, &shape, order_row_major());
+}
+
+void runner_store(CpuRunner *runner, int slot, const Tensor *tensor) {
+  pool_hold(tensor->buffer);
+  pool_release(runner->pool, runner->slots[slot].buffer);
+  runner->slots[slot] = *tensor;
+}
+
+void runner_clear(CpuRunner *runner, const Slots *slots) {
+  EACH(slot, *slots) {
+    pool_release(runner->pool, runner->slots[*slot].buffer);
+    runner->slots[*slot].buffer = NULL;
+  }
+}
+
+/* An operand that dies here and that nothing else looks into can be overwritten while it is still warm. */
+static Tensor place_for_result(CpuRunner *runner, const Step *step, const Tensor *shape, Order order) {
+  EACH(slot, step->finished) {
+    const Tensor *spent = &runner->slots[*slot];
+    if (spent->buffer && spent->buffer->holders == 1 && spent->type == shape->type &&
+        memcmp(spent->dims, shape->dims, (size_t)shape->rank * sizeof *shape->dims) == 0 &&
+        tensor_is_packed(spent, order))
+      return *spent;
+  }
+  return tensor_borrow(runner->pool, shape->type, shape, order);
+}
+
+static Tensor run_chain(CpuRunner *runner, const Step *step, const Call *call) {
+  Tensor shape = call->shape;
+  if (runner->program->mode == MODE_FAST && step->node->scalar != SCALAR_BITCAST)
+    shape.type = type_computed_in(shape.type);
+  Tensor result = place_for_result(runner, step, &shape, prevailing_order(call->inputs, step->inputs.count));
+  chain_run(step->chain, &result, call->inputs);
+  return result;
+}
+
+static void run_kernel(CpuRunner *runner, const Step *step) {
+  for (int i = 0; i < step->inputs.count; i++) runner->operands[i] = &runner->slots[step->inputs.items[i]];
+  Call call = {step->node, runner->operands, runner_shape(runner, node_output(step->node)), runner->pool,
+               runner->sizes};
+  Tensor result;
+  if (!tensor_elements(&call.shape))
+    result = tensor_borrow(call.pool, call.shape.type, &call.shape, order_row_major());
+  else if (step->chain)
+    result = run_chain(runner, step, &call);
+  else
+    result = kernels[step->node->op](&call);
+  if (runner->program->mode == MODE_PLAIN) result = tensor_dense(call.pool, &result, call.shape.type);
+  runner_store(runner, step->outputs.items[0], &result);
+}
+
+void run_routine(CpuRunner *runner, const Routine *routine, double *seconds) {
+  const Step *caller = runner->current;
+  double start = seconds ? seconds_now() : 0;
+  EACH(step, routine->steps) {
+    runner->current = step;
+    int mark = pool_mark(runner->pool);
+    switch (step->node->op) {
+    case OP_READ_SIZE: run_read_size(runner, step); break;
+    case OP_IF: run_if(runner, step); break;
+    case OP_LOOP: run_loop(runner, step); break;
+    default: run_kernel(runner, step);
+    }
+    pool_return(runner->pool, mark);
+    runner_clear(runner, &step->finished);
+    if (!seconds) continue;
+    double end = seconds_now();
+    *seconds++ = end - start;
+    start = end;
+  }
+  runner->current = caller;
+}
+
+CpuRunner *cpu_runner_create(Arena *arena, const CpuProgram *program) {
+  CpuRunner *runner = NEW(arena, CpuRunner, 1);
+  *runner = (CpuRunner){.program = program,
+                        .pool = pool_create(arena),
+                        .slots = NEW(arena, Tensor, program->values.count),
+                        .operands = NEW(arena, const Tensor *, program->most_operands),
+                        .seconds = NEW(arena, double, cpu_step_count(program)),
+                        .set_at = NEW(arena, uint64_t, program->symbol_count)};
+  for (int slot = 0; slot < program->values.count; slot++) {
+    const void *data = program->values.items[slot]->data;
+    if (data) runner->slots[slot] = dense_at(runner, slot, data);
+  }
+  return runner;
+}
+
+static void run_main(CpuRunner *runner) {
+  runner->current = NULL;
+  Attempt attempt;
+  TRY(attempt) {
+    run_routine(runner, runner->program->main, runner->seconds);
+  }
+  if (!attempt.status) return;
+  for (int slot = 0; slot < runner->program->values.count; slot++) runner->slots[slot].buffer = NULL;
+  pool_reset(runner->pool);
+  /* A failed check names its own node. */
+  if (!runner->current) rethrow(&attempt);
+  rethrow_within(&attempt, "node %s", runner->current->node->origin);
+}
+
+void cpu_run(CpuRunner *runner, DimValues *sizes, const void *const *inputs, void *const *outputs) {
+  const Routine *routine = runner->program->main;
+  runner->sizes = sizes;
+  memset(runner->set_at, 0, (size_t)runner->program->symbol_count * sizeof *runner->set_at);
+  EACH(slot, routine->inputs) runner->slots[*slot] = dense_at(runner, *slot, *inputs++);
+  run_main(runner);
+  EACH(slot, routine->outputs) {
+    const Tensor *result = &runner->slots[*slot];
+    Tensor output =
+        tensor_at(*outputs++, runner->program->values.items[*slot]->type, result, order_row_major());
+    tensor_copy(&output, result);
+  }
+  runner_clear(runner, &routine->outputs);
+}
+
+const void *runner_compute_constant(CpuRunner *runner, Arena *owner) {
+  run_main(runner);
+  int slot = runner->program->main->outputs.items[0];
+  Tensor result = tensor_dense(runner->pool, &runner->slots[slot], runner->program->values.items[slot]->type);
+  if (!result.buffer) return result.data;
+  size_t bytes = (size_t)tensor_elements(&result) * kiln_type_size(result.type);
+  if (result.buffer->bytes > bytes + bytes / 8) return arena_copy(owner, result.data, bytes);
+  pool_give_away(result.buffer, owner);
+  return result.data;
+}
+
+double cpu_step_seconds(const CpuRunner *runner, int index) { return runner->seconds[index]; }
