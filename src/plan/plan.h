@@ -12,6 +12,8 @@ typedef enum BufferKind {
 /* Every buffer starts on a multiple of this, except that the caller's need only TENSOR_ALIGNMENT. */
 enum { BUFFER_ALIGNMENT = 256, TENSOR_ALIGNMENT = 16 };
 
+#define MAX_BUFFER_BYTES ((int64_t)1 << 46)
+
 typedef struct Buffer {
   BufferKind kind;
   int index;
@@ -55,6 +57,13 @@ typedef struct Argument {
   const TensorMapRecipe *map;
 } Argument;
 
+static inline int argument_bytes(const Argument *argument) {
+  return argument->kind == ARGUMENT_TENSOR_MAP ? 128 : argument->kind == ARGUMENT_INT32 ? 4 : 8;
+}
+static inline bool argument_has_address(const Argument *argument) {
+  return argument->kind == ARGUMENT_POINTER || argument->kind == ARGUMENT_TENSOR_MAP;
+}
+
 typedef enum StepKind {
   STEP_LAUNCH,    /* skipped when the grid is empty */
   STEP_READ_SIZE, /* waits, and sets `symbol` to the INT64 at `address`, clamped to its bound */
@@ -90,6 +99,22 @@ struct Step {
   bool tensor_cores;
 };
 
+enum { MAX_STEP_DEPTH = 256, MAX_PARAMETER_BYTES = 32764 };
+
+static inline int step_body_count(const Step *step) {
+  return step->kind == STEP_IF ? 2 : step->kind == STEP_LOOP;
+}
+static inline bool step_sets_symbol(const Step *step) {
+  return step->kind != STEP_LAUNCH && step->kind != STEP_IF;
+}
+/* Whether the host waits for the value at `address`. */
+static inline bool step_reads_back(const Step *step) {
+  return step->kind == STEP_READ_SIZE || step->kind == STEP_IF ||
+         (step->kind == STEP_LOOP && step->conditional);
+}
+/* Only such a list can be a CUDA graph; any other runs in its listed order, whatever `after` says. */
+bool steps_only_launch(const Steps *steps);
+
 /* What runs for the shapes of one bucket. */
 typedef struct Schedule {
   Range *ranges; /* for each symbol */
@@ -116,6 +141,9 @@ typedef struct Signature {
   DimPool *dims;             /* with the symbols' whole ranges, and the checks */
   ARRAY(PlanTensor) tensors; /* inputs, then outputs; an input's sizes are constants or plain symbols */
   int input_count;
+  /* For cutting an image into tiles: the input pixels on each side that an output depends on, or -1 if that
+   * is unbounded or unknown; and the shift that the model commutes with. */
+  int64_t reach, period;
 } Signature;
 
 typedef struct Plan {
