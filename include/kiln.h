@@ -76,6 +76,15 @@ typedef struct kiln_tensor {
   const void *data;
 } kiln_tensor;
 
+/* As ONNX's Cast without saturation. */
+KILN_API kiln_status kiln_convert(void *to, kiln_type to_type, const void *from, kiln_type from_type,
+                                  size_t count);
+/* Reads an ONNX TensorProto. One kiln_free releases the tensor, its name and its data. */
+KILN_API kiln_status kiln_tensor_parse(const void *proto, size_t bytes, kiln_tensor **tensor);
+
+/* 0 with no driver or no card. A driver that is there but does not work is an error. */
+KILN_API kiln_status kiln_gpu_count(int *count);
+
 /* ---- Building ---- */
 
 typedef enum kiln_precision {
@@ -118,6 +127,7 @@ typedef struct kiln_build_options {
   bool reference;        /* no folding, fusion or library: the plainest way to compute the model */
   const char *metadata;  /* text to store in the engine, such as its preprocessing (kiln_image.h) */
   const char *cache_dir; /* NULL: tensorkiln in the user's cache folder */
+  size_t cache_bytes;    /* past this, the entries used longest ago are deleted; 8 GiB by default */
   bool no_cache;
   kiln_progress_callback progress;
   void *progress_user;
@@ -131,6 +141,12 @@ KILN_API kiln_status kiln_build(const char *model_path, const kiln_build_options
                                 kiln_engine **engine);
 KILN_API kiln_status kiln_build_from_memory(const void *model, size_t bytes,
                                             const kiln_build_options *options, kiln_engine **engine);
+
+/* JSON arrays of names; release them with kiln_free. The first has a model's inputs; the second has what
+ * `marked_outputs` may name, in the order of computing. */
+KILN_API kiln_status kiln_model_inputs(const char *model_path, char **json);
+KILN_API kiln_status kiln_model_inner_tensors(const char *model_path, const kiln_build_options *options,
+                                              char **json);
 
 /* ---- Engines ---- */
 
@@ -155,7 +171,8 @@ typedef struct kiln_tensor_info {
   int64_t min[KILN_MAX_RANK], opt[KILN_MAX_RANK], max[KILN_MAX_RANK];
 } kiln_tensor_info;
 
-/* Inputs come first, then outputs, each in the model's order. */
+/* Inputs come first, then outputs, each in the model's order. An output whose name is taken, as when a model
+ * returns its input, is called "NAME:1". */
 KILN_API int kiln_engine_tensor_count(const kiln_engine *engine);
 KILN_API kiln_status kiln_engine_tensor(const kiln_engine *engine, int index, kiln_tensor_info *info);
 KILN_API const char *kiln_engine_device(const kiln_engine *engine);      /* "cpu" or "cuda:N" */
@@ -195,12 +212,15 @@ KILN_API kiln_status kiln_context_time(kiln_context *context, int repeats, doubl
 /* Each step's nodes, tactic, time and floors as JSON, on bound device memory; release it with kiln_free. */
 KILN_API kiln_status kiln_context_profile(kiln_context *context, char **json);
 
-/* ---- Memory on an engine's device, for programs that do not use CUDA themselves ---- */
+/* ---- Memory and streams on an engine's device, for programs that do not use CUDA themselves ---- */
 
 KILN_API kiln_status kiln_device_alloc(const kiln_engine *engine, size_t bytes, void **memory);
 KILN_API void kiln_device_free(const kiln_engine *engine, void *memory);
 /* Copies in any direction, after all work queued on the default stream, and waits. */
 KILN_API kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t bytes);
+/* Work queued on `stream` from now on waits for all that is now queued on `earlier`. The host does not. */
+KILN_API kiln_status kiln_stream_wait(const kiln_engine *engine, void *stream, void *earlier);
+KILN_API kiln_status kiln_stream_synchronize(const kiln_engine *engine, void *stream);
 
 #ifdef __cplusplus
 }

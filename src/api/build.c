@@ -1,0 +1,125 @@
+/* A build: choose the device, make or find the bytes of the engine's file, and load them. */
+#include "api/load.h"
+
+#include "api/device.h"
+#include "api/options.h"
+#include "base/log.h"
+#include "builder/planner.h"
+#include "builder/progress.h"
+#include "cuda/compiler.h"
+#include "passes/passes.h"
+#include "plan/plan_file.h"
+#include "runtime/engine.h"
+
+/* A hash of the library's source, made when that is compiled. */
+extern const char library_identity[];
+
+typedef struct Build {
+  ApiCall *call;
+  Arena *arena;
+  OnnxModel model;
+  const kiln_build_options *options;
+  kiln_build_options stored; /* without the values of mere examples */
+  Graph *graph;              /* once imported */
+} Build;
+
+static Graph *imported(Build *build) {
+  if (!build->graph) build->graph = onnx_import(build->arena, &build->model, build->options);
+  return build->graph;
+}
+
+static Codec *start_file(Build *build) {
+  Codec *codec = codec_writer(build->arena);
+  codec_summary(codec, &build->stored.precision, &build->stored.metadata);
+  return codec;
+}
+
+static Codec *write_source(Build *build) {
+  Codec *codec = start_file(build);
+  codec_source(codec, &build->model, &build->stored);
+  return codec;
+}
+
+static Bytes cpu_file(Build *build) {
+  if (build->stored.precision != KILN_FP32)
+    log_message(KILN_LOG_INFO, "the CPU computes in the model's own types, whatever the precision asked for");
+  build->stored.precision = KILN_FP32;
+  return codec_finish(write_source(build), api_product(build->call));
+}
+
+static Hash engine_key(Build *build, const Gpu *gpu) {
+  const Hash compiler = compiler_identity();
+  Hash key = hash_bytes(codec_hash(write_source(build)), &compiler, sizeof compiler);
+  key = hash_string(hash_string(key, library_identity), gpu->info.name);
+  const int64_t numbers[] = {gpu->info.sm, gpu->info.multiprocessors, build->options->search,
+                             (int64_t)build->options->workspace};
+  return hash_bytes(key, numbers, sizeof numbers);
+}
+
+static Bytes gpu_file(Build *build, int ordinal) {
+  const Gpu *gpu = gpu_open(build->arena, ordinal);
+  api_enter(build->call, gpu);
+  Cache *cache = cache_open(build->arena, build->options);
+  const Hash key = cache ? engine_key(build, gpu) : (Hash){0};
+  Bytes file = cache_get(cache, api_product(build->call), key);
+  if (file.data) {
+    log_message(KILN_LOG_INFO, "found the engine in the cache");
+    return file;
+  }
+  Graph *graph = imported(build);
+  report_progress(build->options, "import", 1, 1);
+  if (!build->options->reference) pass_simplify(graph);
+  const Signature signature = signature_of_graph(graph);
+  const Plan *plan = plan_graph(graph, &signature, gpu, cache, build->options);
+
+  Codec *codec = start_file(build);
+  plan_write(codec, plan);
+  file = codec_finish(codec, api_product(build->call));
+  cache_put(cache, key, file);
+  cache_trim(cache);
+  return file;
+}
+
+static kiln_engine *build_engine(ApiCall *call, OnnxModel model, const kiln_build_options *options) {
+  const int ordinal = device_parse(options->device);
+  Build build = {call, arena_create(api_scratch(call)), model, options, *options, NULL};
+  report_progress(options, "import", 0, 1);
+  if (options->example_count) options_forget_example_values(build.arena, &build.stored, imported(&build));
+  const Bytes file = ordinal == CPU_DEVICE ? cpu_file(&build) : gpu_file(&build, ordinal);
+  arena_destroy(build.arena); /* the tuner's GPU memory goes before the engine's comes */
+  report_progress(options, "load", 0, 1);
+  kiln_engine *engine = engine_load(call, file, options->device);
+  report_progress(options, "load", 1, 1);
+  return engine;
+}
+
+static void build_file(ApiCall *call, const char *path, const kiln_build_options *options,
+                       kiln_engine **engine) {
+  const OnnxModel model = onnx_open(api_scratch(call), path);
+  Attempt attempt;
+  TRY(attempt) {
+    *engine = build_engine(call, model, options);
+  }
+  rethrow_within(&attempt, "%s", path);
+}
+
+kiln_status kiln_build(const char *model_path, const kiln_build_options *options, kiln_engine **engine) {
+  API_BODY({
+    REQUIRE_ARGUMENT(engine);
+    *engine = NULL;
+    REQUIRE_ARGUMENT(model_path);
+    const kiln_build_options checked = options_check(options);
+    build_file(call, model_path, &checked, engine);
+  });
+}
+
+kiln_status kiln_build_from_memory(const void *model, size_t bytes, const kiln_build_options *options,
+                                   kiln_engine **engine) {
+  API_BODY({
+    REQUIRE_ARGUMENT(engine);
+    *engine = NULL;
+    REQUIRE_ARGUMENT(model);
+    const kiln_build_options checked = options_check(options);
+    *engine = build_engine(call, (OnnxModel){.proto = {model, bytes}}, &checked);
+  });
+}

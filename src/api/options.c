@@ -1,0 +1,126 @@
+/* Defaults, checks and the stored form of build options. */
+#include "api/options.h"
+
+#include <string.h>
+
+kiln_build_options kiln_build_defaults(void) {
+  return (kiln_build_options){.size = sizeof(kiln_build_options),
+                              .precision = KILN_FP32,
+                              .search = KILN_SEARCH_TIMED,
+                              .workspace = (size_t)1 << 30,
+                              .cache_bytes = (size_t)8 << 30};
+}
+
+static void require(bool condition, const char *list, const char *problem) {
+  if (!condition) fail(KILN_INVALID_ARGUMENT, "the build options' %s: %s", list, problem);
+}
+
+static void check_list(const void *items, int count, const char *list) {
+  require(count == 0 || (count > 0 && items), list, "the list is NULL, or its count is negative");
+}
+
+static void check_name_and_rank(const char *name, int rank, const char *list) {
+  require(name, list, "a name is NULL");
+  if (rank < 0 || rank > MAX_RANK)
+    fail(KILN_INVALID_ARGUMENT, "\"%s\" is given rank %d; the most is %d", name, rank, MAX_RANK);
+}
+
+int64_t tensor_bytes(const kiln_tensor *tensor) {
+  int64_t bytes = (int64_t)kiln_type_size(tensor->type);
+  for (int axis = 0; axis < tensor->rank; axis++)
+    if (tensor->dims[axis] < 0 || __builtin_mul_overflow(bytes, tensor->dims[axis], &bytes)) return -1;
+  return bytes;
+}
+
+static void check_tensors(const kiln_tensor *tensors, int count, const char *list) {
+  check_list(tensors, count, list);
+  for (int i = 0; i < count; i++) {
+    check_name_and_rank(tensors[i].name, tensors[i].rank, list);
+    require(kiln_type_name(tensors[i].type), list, "an element type is unknown");
+    require(tensor_bytes(&tensors[i]) >= 0, list, "a size is negative or too large");
+    require(tensors[i].data || !tensor_bytes(&tensors[i]), list, "a tensor's data is NULL");
+  }
+}
+
+kiln_build_options options_check(const kiln_build_options *given) {
+  kiln_build_options options = kiln_build_defaults();
+  if (!given) return options;
+  if (given->size < offsetof(kiln_build_options, progress_user) + sizeof given->progress_user)
+    fail(KILN_INVALID_ARGUMENT, "the build options must start as kiln_build_defaults()");
+  if (given->size > sizeof options)
+    fail(KILN_UNSUPPORTED, "the program was compiled for a later release than this library, " KILN_VERSION);
+  memcpy(&options, given, given->size);
+  require((unsigned)options.precision <= KILN_FP16, "precision", "the value is unknown");
+  require((unsigned)options.search <= KILN_SEARCH_EXHAUSTIVE, "search", "the value is unknown");
+  check_tensors(options.constants, options.constant_count, "constants");
+  check_tensors(options.examples, options.example_count, "examples");
+  check_list(options.shapes, options.shape_count, "shapes");
+  for (int i = 0; i < options.shape_count; i++)
+    check_name_and_rank(options.shapes[i].name, options.shapes[i].rank, "shapes");
+  check_list(options.marked_outputs, options.marked_output_count, "marked_outputs");
+  for (int i = 0; i < options.marked_output_count; i++)
+    check_name_and_rank(options.marked_outputs[i], 0, "marked_outputs");
+  return options;
+}
+
+void options_forget_example_values(Arena *arena, kiln_build_options *options, const Graph *graph) {
+  kiln_tensor *examples =
+      arena_copy(arena, options->examples, (size_t)options->example_count * sizeof *examples);
+  Table inputs = {.arena = arena};
+  EACH(port, graph->inputs) *table_slot(&inputs, port->name, strlen(port->name)) = port;
+  for (int i = 0; i < options->example_count; i++)
+    if (table_find(&inputs, examples[i].name, strlen(examples[i].name))) examples[i].data = NULL;
+  options->examples = examples;
+}
+
+void codec_summary(Codec *codec, kiln_precision *precision, const char **metadata) {
+  codec_section(codec, "INFO");
+  CODEC_FIELD(codec, *precision, 0, KILN_FP16);
+  codec_string(codec, metadata);
+}
+
+static const kiln_tensor *code_tensors(Codec *codec, const kiln_tensor *given, int *count, bool need_data) {
+  kiln_tensor *tensors = codec_list(codec, given, count, sizeof *tensors);
+  for (int i = 0; i < *count; i++) {
+    kiln_tensor *tensor = &tensors[i];
+    codec_string(codec, &tensor->name);
+    codec_type(codec, &tensor->type);
+    CODEC_FIELD(codec, tensor->rank, 0, MAX_RANK);
+    for (int axis = 0; axis < tensor->rank; axis++) CODEC_FIELD(codec, tensor->dims[axis], 0, INT64_MAX);
+    if (!codec_bounded(codec, need_data || tensor->data, need_data, 1)) continue;
+    Bytes block = {tensor->data, (size_t)tensor_bytes(tensor)};
+    codec_block(codec, &block);
+    if (block.size != (size_t)tensor_bytes(tensor)) codec_damaged("a tensor's size is wrong");
+    if (codec->reading) tensor->data = block.data;
+  }
+  return tensors;
+}
+
+void codec_source(Codec *codec, OnnxModel *model, kiln_build_options *options) {
+  codec_section(codec, "ONNX");
+  codec_block(codec, &model->proto);
+  CODEC_ARRAY(codec, model->files);
+  EACH(file, model->files) {
+    codec_string(codec, &file->location);
+    codec_block(codec, &file->content);
+  }
+  CODEC_FIELD(codec, options->reference, 0, 1);
+  options->constants = code_tensors(codec, options->constants, &options->constant_count, true);
+  options->examples = code_tensors(codec, options->examples, &options->example_count, false);
+
+  kiln_shape_range *shapes = codec_list(codec, options->shapes, &options->shape_count, sizeof *shapes);
+  options->shapes = shapes;
+  for (int i = 0; i < options->shape_count; i++) {
+    codec_string(codec, &shapes[i].name);
+    CODEC_FIELD(codec, shapes[i].rank, 0, MAX_RANK);
+    for (int axis = 0; axis < shapes[i].rank; axis++) {
+      codec_integer(codec, &shapes[i].min[axis]);
+      codec_integer(codec, &shapes[i].opt[axis]);
+      codec_integer(codec, &shapes[i].max[axis]);
+    }
+  }
+  const char **marked =
+      codec_list(codec, options->marked_outputs, &options->marked_output_count, sizeof *marked);
+  options->marked_outputs = marked;
+  for (int i = 0; i < options->marked_output_count; i++) codec_string(codec, &marked[i]);
+}

@@ -1,0 +1,13 @@
+/* A launch's parameter struct, filled from sizes and buffer addresses. */
+#pragma once
+
+#include "cuda/driver.h"
+#include "plan/plan.h"
+
+/* Writes the argument at its position. Returns whether that changed any byte. */
+bool argument_encode(const Gpu *gpu, const Argument *argument, DimValues *sizes, const CUdeviceptr *buffers,
+                     char *parameters);
+
+static inline CUdeviceptr address_resolve(Address address, DimValues *sizes, const CUdeviceptr *buffers) {
+  return buffers[address.buffer] + (CUdeviceptr)dim_evaluate(sizes, address.offset);
+}

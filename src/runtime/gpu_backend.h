@@ -1,0 +1,55 @@
+/* What the files of the GPU backend share. */
+#pragma once
+
+#include "runtime/engine.h"
+#include "runtime/launcher.h"
+
+#include <pthread.h>
+
+typedef struct GpuEngine {
+  const Plan *plan;
+  CUdeviceptr *constants;
+  int64_t weight_bytes, scratch_bytes;
+
+  /* Kernels are loaded when a context first enters their bucket. */
+  pthread_mutex_t lock;
+  Arena *modules;
+  CUfunction *functions;
+} GpuEngine;
+
+/* Memory that grows to the largest size asked of it. */
+typedef struct Staging {
+  Arena *arena;
+  void *memory;
+  size_t bytes;
+} Staging;
+
+typedef struct Bucket {
+  const Schedule *schedule;
+  Launcher *launcher; /* NULL before its first run */
+  CUdeviceptr *buffers;
+} Bucket;
+
+typedef struct GpuTensor {
+  CUdeviceptr address; /* where the kernels find it */
+  bool staged;
+  Staging on_device, on_host;
+} GpuTensor;
+
+typedef struct GpuContext {
+  CUstream stream; /* for the calls that are given none */
+  CUevent start, end;
+  CUdeviceptr scratch;
+  GpuTensor *tensors;
+  Bucket *buckets, *bucket;
+  bool from_host; /* how `bucket` and the tensors' addresses were prepared */
+  bool moved;     /* since the launcher last ran */
+} GpuContext;
+
+void gpu_engine_load_kernels(const kiln_engine *engine, const Steps *steps);
+
+void gpu_context_create(kiln_context *context);
+void gpu_context_enqueue(kiln_context *context, void *stream);
+void gpu_context_run(kiln_context *context);
+double gpu_context_time(kiln_context *context, int repeats);
+void gpu_context_profile(kiln_context *context, Arena *scratch, json_t *report);

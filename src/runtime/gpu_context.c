@@ -1,0 +1,142 @@
+/* Running on a GPU: the bucket for the shapes, the address of each buffer, and copies to and from staging. */
+#include "runtime/gpu_backend.h"
+
+#include "base/integer.h"
+
+#include <string.h>
+
+/* An input goes up in pieces, so that the bus carries one while the host copies the next. */
+enum { UPLOAD_PIECE_BYTES = 256 << 10 };
+
+void gpu_context_create(kiln_context *context) {
+  const kiln_engine *engine = context->engine;
+  const GpuEngine *shared = engine->state;
+  Arena *arena = context->arena;
+  GpuContext *state = NEW(arena, GpuContext, 1);
+  state->stream = gpu_stream(arena, engine->gpu);
+  state->start = gpu_event(arena, engine->gpu, true);
+  state->end = gpu_event(arena, engine->gpu, true);
+  state->scratch = gpu_alloc(arena, engine->gpu, (size_t)max_of(shared->scratch_bytes, BUFFER_ALIGNMENT));
+  state->tensors = NEW(arena, GpuTensor, engine->signature.tensors.count);
+  state->buckets = NEW(arena, Bucket, shared->plan->schedules.count);
+  context->state = state;
+}
+
+static bool schedule_holds(const Schedule *schedule, const DimPool *dims, DimValues *sizes) {
+  for (int id = 0; id < dim_symbol_count(dims); id++) {
+    const Symbol *symbol = dim_symbol_at(dims, id);
+    if (symbol->from_data) continue;
+    const int64_t size = dim_evaluate(sizes, symbol->dim);
+    if (size < schedule->ranges[id].min || size > schedule->ranges[id].max) return false;
+  }
+  return true;
+}
+
+static void start_bucket(kiln_context *context, Bucket *bucket, const Schedule *schedule) {
+  const kiln_engine *engine = context->engine;
+  const GpuEngine *shared = engine->state;
+  const GpuContext *state = context->state;
+  gpu_engine_load_kernels(engine, &schedule->steps);
+  bucket->schedule = schedule;
+  bucket->buffers = NEW(context->arena, CUdeviceptr, schedule->buffers.count);
+  for (int i = 0; i < schedule->buffers.count; i++) {
+    const Buffer *buffer = &schedule->buffers.items[i];
+    if (buffer->kind == BUFFER_CONSTANT) bucket->buffers[i] = shared->constants[buffer->index];
+    if (buffer->kind == BUFFER_SCRATCH) bucket->buffers[i] = state->scratch + (CUdeviceptr)buffer->offset;
+  }
+  bucket->launcher = launcher_create(context->arena, engine->gpu, engine->signature.dims, &schedule->steps,
+                                     shared->functions);
+}
+
+static Bucket *choose_bucket(kiln_context *context) {
+  const Plan *plan = ((const GpuEngine *)context->engine->state)->plan;
+  const GpuContext *state = context->state;
+  EACH(schedule, plan->schedules) {
+    if (!schedule_holds(schedule, plan->signature.dims, context->sizes)) continue;
+    Bucket *bucket = &state->buckets[schedule - plan->schedules.items];
+    if (!bucket->launcher) start_bucket(context, bucket, schedule);
+    return bucket;
+  }
+  fail(KILN_INVALID_DATA, "the engine's plan is inconsistent: no bucket holds these shapes");
+}
+
+static void *reserve(kiln_context *context, Staging *staging, size_t bytes, bool on_host) {
+  if (bytes <= staging->bytes) return staging->memory;
+  bytes = (size_t)round_up(max_of((int64_t)bytes, (int64_t)staging->bytes / 2 * 3), BUFFER_ALIGNMENT);
+  arena_destroy(staging->arena); /* freeing waits for the work that still uses it */
+  *staging = (Staging){0};
+  staging->arena = arena_create(context->arena);
+  const Gpu *gpu = context->engine->gpu;
+  staging->memory = on_host ? gpu_alloc_pinned(staging->arena, gpu, bytes)
+                            : gpu_pointer(gpu_alloc(staging->arena, gpu, bytes));
+  staging->bytes = bytes;
+  return staging->memory;
+}
+
+static void prepare(kiln_context *context, bool from_host) {
+  GpuContext *state = context->state;
+  if (!context->changed && state->from_host == from_host) return;
+  context->changed = state->moved = true;
+  state->bucket = choose_bucket(context);
+  for (int i = 0; i < context->engine->signature.tensors.count; i++) {
+    const Binding *binding = &context->bindings[i];
+    GpuTensor *tensor = &state->tensors[i];
+    tensor->staged = binding->needed && (from_host || gpu_address(binding->data) % TENSOR_ALIGNMENT);
+    if (tensor->staged)
+      tensor->address = gpu_address(reserve(context, &tensor->on_device, binding->needed, false));
+    else
+      tensor->address = binding->needed ? gpu_address(binding->data) : state->scratch;
+    if (from_host) reserve(context, &tensor->on_host, binding->needed, true);
+  }
+  const Schedule *schedule = state->bucket->schedule;
+  EACH(buffer, schedule->buffers) {
+    if (buffer->kind == BUFFER_TENSOR)
+      state->bucket->buffers[buffer - schedule->buffers.items] = state->tensors[buffer->index].address;
+  }
+  state->from_host = from_host;
+  context->changed = false;
+}
+
+static void upload(const GpuTensor *tensor, const Binding *binding, CUstream stream) {
+  char *pinned = tensor->on_host.memory;
+  for (size_t done = 0, piece; done < binding->needed; done += piece) {
+    piece = (size_t)min_of(UPLOAD_PIECE_BYTES + (int64_t)done / 8, (int64_t)(binding->needed - done));
+    memcpy(pinned + done, (const char *)binding->data + done, piece);
+    CU(cuMemcpyAsync(tensor->address + done, gpu_address(pinned + done), piece, stream));
+  }
+}
+
+static void submit(kiln_context *context, bool from_host, CUstream stream) {
+  prepare(context, from_host);
+  GpuContext *state = context->state;
+  const Signature *signature = &context->engine->signature;
+  for (int i = 0; i < signature->input_count; i++) {
+    const GpuTensor *tensor = &state->tensors[i];
+    const Binding *binding = &context->bindings[i];
+    if (from_host)
+      upload(tensor, binding, stream);
+    else if (tensor->staged)
+      CU(cuMemcpyAsync(tensor->address, gpu_address(binding->data), binding->needed, stream));
+  }
+  launcher_run(state->bucket->launcher, context->sizes, state->bucket->buffers, state->moved, stream);
+  state->moved = false;
+  for (int i = signature->input_count; i < signature->tensors.count; i++) {
+    const GpuTensor *tensor = &state->tensors[i];
+    const size_t bytes = tensor->staged ? context_tensor_bytes(context, i) : 0;
+    ASSERT(bytes <= context->bindings[i].needed);
+    const void *to = from_host ? tensor->on_host.memory : context->bindings[i].data;
+    if (bytes) CU(cuMemcpyAsync(gpu_address(to), tensor->address, bytes, stream));
+  }
+}
+
+void gpu_context_enqueue(kiln_context *context, void *stream) { submit(context, false, stream); }
+
+void gpu_context_run(kiln_context *context) {
+  const GpuContext *state = context->state;
+  const Signature *signature = &context->engine->signature;
+  submit(context, true, state->stream);
+  CU(cuStreamSynchronize(state->stream));
+  for (int i = signature->input_count; i < signature->tensors.count; i++)
+    if (state->tensors[i].staged)
+      memcpy(context->bindings[i].data, state->tensors[i].on_host.memory, context_tensor_bytes(context, i));
+}

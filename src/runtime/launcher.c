@@ -1,0 +1,285 @@
+/* Each step keeps the parameters it last ran with, so a change costs only the steps that it reaches. */
+#include "runtime/launcher.h"
+
+#include "base/integer.h"
+#include "runtime/arguments.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <nvtx3/nvToolsExt.h>
+
+typedef struct Call {
+  const Step *step;
+  struct Call *bodies[2];
+
+  unsigned grid[3];
+  bool empty;
+  char *parameters;
+  CUdeviceptr *bases; /* for each argument, where its buffer was */
+  uint64_t epoch;     /* of the sizes it was prepared for */
+  CUgraphNode node;
+  bool outdated; /* the node holds other parameters */
+} Call;
+
+/* What is known of each symbol. */
+typedef struct SymbolState {
+  int64_t value;
+  ARRAY(const DimCheck *) checks; /* that can be made once a run has set it */
+} SymbolState;
+
+struct Launcher {
+  Arena *arena;
+  const Gpu *gpu;
+  const DimPool *dims;
+  const Steps *steps;
+  const CUfunction *functions;
+  Call *calls;
+  SymbolState *symbols;
+  uint64_t epoch;    /* rises when a symbol changes */
+  int64_t *readback; /* pinned; NULL in a list of launches */
+
+  CUgraphExec graph;
+  bool graph_is_current;
+
+  /* Of the present run. */
+  DimValues *sizes;
+  const CUdeviceptr *buffers;
+  CUstream stream;
+};
+
+static Call *create_calls(Arena *arena, const Steps *steps) {
+  Call *calls = NEW(arena, Call, steps->count);
+  EACH(step, *steps) {
+    Call *call = &calls[step - steps->items];
+    call->step = step;
+    call->parameters = NEW(arena, char, round_up(step->parameter_bytes + 1, 128));
+    call->bases = NEW(arena, CUdeviceptr, step->arguments.count);
+    for (int i = 0; i < step_body_count(step); i++) call->bodies[i] = create_calls(arena, &step->bodies[i]);
+  }
+  return calls;
+}
+
+/* Symbols are made in the order they are set, so a check belongs to the last one that it names. */
+static void assign_checks(Launcher *launcher) {
+  for (int i = 0; i < dim_check_count(launcher->dims); i++) {
+    const DimCheck *check = dim_check_at(launcher->dims, i);
+    if (!dim_depends_on_data(check->condition)) continue;
+    Arena *scratch = arena_create(launcher->arena);
+    DimProgram *program = dim_program_create(scratch);
+    dim_program_add(program, check->condition);
+    int count;
+    const DimInstruction *instructions = dim_program_instructions(program, &count);
+    int64_t last = 0;
+    for (int k = 0; k < count; k++)
+      if (instructions[k].op == DIM_SYMBOL) last = max_of(last, instructions[k].a);
+    PUSH(launcher->arena, launcher->symbols[last].checks, check);
+    arena_destroy(scratch);
+  }
+}
+
+Launcher *launcher_create(Arena *arena, const Gpu *gpu, const DimPool *dims, const Steps *steps,
+                          const CUfunction *functions) {
+  Launcher *launcher = NEW(arena, Launcher, 1);
+  *launcher = (Launcher){.arena = arena,
+                         .gpu = gpu,
+                         .dims = dims,
+                         .steps = steps,
+                         .functions = functions,
+                         .calls = create_calls(arena, steps),
+                         .symbols = NEW(arena, SymbolState, dim_symbol_count(dims)),
+                         .epoch = 1};
+  if (!steps_only_launch(steps)) {
+    launcher->readback = gpu_alloc_pinned(arena, gpu, sizeof *launcher->readback);
+    assign_checks(launcher);
+  }
+  return launcher;
+}
+
+static void note_symbol(Launcher *launcher, int id, int64_t value) {
+  launcher->epoch += launcher->symbols[id].value != value;
+  launcher->symbols[id].value = value;
+}
+
+static void prepare_grid(const Launcher *launcher, Call *call) {
+  int64_t blocks[3];
+  for (int axis = 0; axis < 3; axis++) blocks[axis] = dim_evaluate(launcher->sizes, call->step->grid[axis]);
+  call->empty = blocks[0] <= 0 || blocks[1] <= 0 || blocks[2] <= 0;
+  for (int axis = 0; axis < 3 && !call->empty; axis++) {
+    if (blocks[axis] > (axis ? USHRT_MAX : INT_MAX))
+      fail(KILN_UNSUPPORTED, "%s: %" PRId64 " blocks are more than one launch can have", call->step->nodes,
+           blocks[axis]);
+    call->outdated |= call->grid[axis] != blocks[axis];
+    call->grid[axis] = (unsigned)blocks[axis];
+  }
+}
+
+static void prepare_call(const Launcher *launcher, Call *call) {
+  const bool resized = call->epoch != launcher->epoch;
+  if (resized) prepare_grid(launcher, call);
+  if (call->empty) return;
+  for (int i = 0; i < call->step->arguments.count; i++) {
+    const Argument *argument = &call->step->arguments.items[i];
+    const CUdeviceptr base = argument_has_address(argument) ? launcher->buffers[argument->address.buffer] : 0;
+    if (!resized && base == call->bases[i]) continue;
+    call->outdated |=
+        argument_encode(launcher->gpu, argument, launcher->sizes, launcher->buffers, call->parameters);
+    call->bases[i] = base;
+  }
+  call->epoch = launcher->epoch;
+}
+
+/* ---- As a graph ---- */
+
+static CUDA_KERNEL_NODE_PARAMS node_parameters(const Launcher *launcher, Call *call) {
+  return (CUDA_KERNEL_NODE_PARAMS){.func = launcher->functions[call->step->kernel],
+                                   .gridDimX = call->grid[0],
+                                   .gridDimY = call->grid[1],
+                                   .gridDimZ = call->grid[2],
+                                   .blockDimX = (unsigned)call->step->threads,
+                                   .blockDimY = 1,
+                                   .blockDimZ = 1,
+                                   .sharedMemBytes = (unsigned)call->step->shared_bytes,
+                                   .kernelParams = (void **)&call->parameters};
+}
+
+static void build_graph(Launcher *launcher) {
+  const CUgraphEdgeData plain = {0}, overlapping = {.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+                                                    .type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
+  /* Updates name a node of the original graph, so that stays as long as its instance. */
+  CUgraph graph;
+  CU(cuGraphCreate(&graph, 0));
+  gpu_own(launcher->arena, launcher->gpu, GPU_GRAPH, graph);
+  for (Call *call = launcher->calls; call < launcher->calls + launcher->steps->count; call++) {
+    const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(launcher, call);
+    CU(cuGraphAddKernelNode(&call->node, graph, NULL, 0, &parameters));
+    call->outdated = false;
+    EACH(earlier, call->step->after) {
+      CU(cuGraphAddDependencies_v2(graph, &launcher->calls[*earlier].node, &call->node,
+                                   call->step->overlaps ? &overlapping : &plain, 1));
+    }
+  }
+  CUgraphExec instance;
+  CU(cuGraphInstantiateWithFlags(&instance, graph, 0));
+  gpu_own(launcher->arena, launcher->gpu, GPU_GRAPH_EXEC, instance);
+  launcher->graph = instance;
+}
+
+/* Returns false if a graph cannot serve these sizes. */
+static bool update_graph(Launcher *launcher) {
+  Call *const end = launcher->calls + launcher->steps->count;
+  for (Call *call = launcher->calls; call < end; call++) {
+    prepare_call(launcher, call);
+    if (call->empty) return false;
+  }
+  if (!launcher->graph) build_graph(launcher);
+  for (Call *call = launcher->calls; call < end; call++) {
+    if (!call->outdated) continue;
+    const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(launcher, call);
+    CU(cuGraphExecKernelNodeSetParams(launcher->graph, call->node, &parameters));
+    call->outdated = false;
+  }
+  return true;
+}
+
+/* ---- One by one ---- */
+
+static void launch(const Launcher *launcher, Call *call) {
+  prepare_call(launcher, call);
+  if (call->empty) return;
+  CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                               .value.programmaticStreamSerializationAllowed = 1};
+  const CUDA_KERNEL_NODE_PARAMS node = node_parameters(launcher, call);
+  const CUlaunchConfig config = {
+      node.gridDimX,       node.gridDimY,    node.gridDimZ, node.blockDimX,      1, 1,
+      node.sharedMemBytes, launcher->stream, &overlap,      call->step->overlaps};
+  nvtxRangePushA(call->step->nodes ? call->step->nodes : "");
+  const CUresult result = driver.cuLaunchKernelEx(&config, node.func, node.kernelParams, NULL);
+  nvtxRangePop();
+  driver_check(result, "cuLaunchKernelEx");
+}
+
+static int64_t read_back(const Launcher *launcher, Address address, size_t bytes) {
+  *launcher->readback = 0;
+  CU(cuMemcpyAsync(gpu_address(launcher->readback),
+                   address_resolve(address, launcher->sizes, launcher->buffers), bytes, launcher->stream));
+  CU(cuStreamSynchronize(launcher->stream));
+  return *launcher->readback;
+}
+
+static void set_symbol(Launcher *launcher, int id, int64_t value) {
+  dim_values_set(launcher->sizes, id, value);
+  note_symbol(launcher, id, value);
+}
+
+static void set_and_check(Launcher *launcher, int id, int64_t value) {
+  set_symbol(launcher, id, value);
+  EACH(check, launcher->symbols[id].checks) {
+    if (!dim_evaluate(launcher->sizes, (*check)->condition))
+      fail(KILN_INVALID_ARGUMENT, "the input data does not fit the model: %s", (*check)->message);
+  }
+}
+
+static void run_calls(Launcher *launcher, Call *calls, int count);
+
+static void run_loop(Launcher *launcher, const Call *call) {
+  const Step *step = call->step;
+  const int64_t limit = dim_evaluate(launcher->sizes, step->number);
+  int64_t trips = 0;
+  for (; trips < limit && (!step->conditional || read_back(launcher, step->address, 1)); trips++) {
+    set_and_check(launcher, step->symbol, trips);
+    run_calls(launcher, call->bodies[0], step->bodies[0].count);
+  }
+  set_symbol(launcher, step->symbol, trips);
+}
+
+static void run_calls(Launcher *launcher, Call *calls, int count) {
+  for (Call *call = calls; call < calls + count; call++) {
+    const Step *step = call->step;
+    switch (step->kind) {
+    case STEP_LAUNCH: launch(launcher, call); break;
+    case STEP_READ_SIZE: {
+      const int64_t bound = dim_evaluate(launcher->sizes, dim_symbol_at(launcher->dims, step->symbol)->bound);
+      const int64_t size = read_back(launcher, step->address, sizeof size);
+      set_and_check(launcher, step->symbol, max_of(min_of(size, bound), 0));
+      break;
+    }
+    case STEP_SET_SIZE:
+      set_and_check(launcher, step->symbol, dim_evaluate(launcher->sizes, step->number));
+      break;
+    case STEP_IF: {
+      const int body = read_back(launcher, step->address, 1) ? 0 : 1;
+      run_calls(launcher, call->bodies[body], step->bodies[body].count);
+      break;
+    }
+    case STEP_LOOP: run_loop(launcher, call); break;
+    }
+  }
+}
+
+void launcher_run(Launcher *launcher, DimValues *sizes, const CUdeviceptr *buffers, bool changed,
+                  CUstream stream) {
+  launcher->sizes = sizes;
+  launcher->buffers = buffers;
+  launcher->stream = stream;
+  if (changed) launcher->graph_is_current = false;
+  for (int id = 0; !launcher->graph_is_current && id < dim_symbol_count(launcher->dims); id++)
+    note_symbol(launcher, id, dim_evaluate(sizes, dim_symbol_at(launcher->dims, id)->dim));
+
+  CUstreamCaptureStatus capture;
+  CU(cuStreamIsCapturing(stream, &capture));
+  const bool capturing = capture != CU_STREAM_CAPTURE_STATUS_NONE;
+  if (capturing && launcher->readback)
+    fail(KILN_UNSUPPORTED,
+         "a model with branches, loops or sizes that depend on data cannot be captured into a "
+         "CUDA graph");
+  const bool as_graph = !capturing && !launcher->readback && launcher->steps->count;
+  if (as_graph && !launcher->graph_is_current) launcher->graph_is_current = update_graph(launcher);
+  if (!as_graph || !launcher->graph_is_current) {
+    run_calls(launcher, launcher->calls, launcher->steps->count);
+    return;
+  }
+  nvtxRangePushA("TensorKiln inference");
+  const CUresult result = driver.cuGraphLaunch(launcher->graph, stream);
+  nvtxRangePop();
+  driver_check(result, "cuGraphLaunch");
+}
