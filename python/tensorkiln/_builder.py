@@ -1,0 +1,139 @@
+"""Building an engine from an ONNX model."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from ._arrays import dense, to_dims, type_number
+from ._engine import Engine, Source, as_bytes
+from ._handle import EngineHandle
+from ._library import BuildOptions, KilnError, ProgressCallback, ShapeRange, Tensor, decode, encode, library
+
+Shape = Sequence[int]
+Progress = Callable[[str, int, int], object]
+_PRECISIONS = ("fp32", "fp16")
+_SEARCHES = ("heuristic", "timed", "exhaustive")
+
+
+def build(
+    model: Source,
+    *,
+    device: str | None = None,
+    precision: Literal["fp32", "fp16"] = "fp32",
+    search: Literal["heuristic", "timed", "exhaustive"] = "timed",
+    shapes: Mapping[str, Shape | tuple[Shape, Shape, Shape]] | None = None,
+    examples: Mapping[str, Any] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    mark_outputs: Sequence[str] | None = None,
+    workspace: int | None = None,
+    reference: bool = False,
+    metadata: str | None = None,
+    cache_dir: "str | os.PathLike[str] | None" = None,
+    cache_bytes: int | None = None,
+    no_cache: bool = False,
+    progress: Progress | None = None,
+) -> Engine:
+    """Builds an engine from an ONNX file or its bytes. Ctrl-C stops it.
+
+    `shapes` gives an input one shape, or (min, opt, max). `examples` gives shapes from data, and freezes the
+    inputs that decide the graph's structure; `constants` freezes any input. `progress(stage, done, total)` is
+    called from another thread, and stops the build by raising.
+    """
+    example_arrays = {name: dense(value) for name, value in (examples or {}).items()}
+    constant_arrays = {name: dense(value) for name, value in (constants or {}).items()}
+    marked = [mark_outputs] if isinstance(mark_outputs, str) else mark_outputs or ()
+
+    options = library().kiln_build_defaults()
+    options.precision = _choose("precision", precision, _PRECISIONS)
+    options.search = _choose("search", search, _SEARCHES)
+    options.shapes, options.shape_count = _listed(
+        ShapeRange, [_range(*item) for item in (shapes or {}).items()]
+    )
+    options.examples, options.example_count = _tensors(example_arrays)
+    options.constants, options.constant_count = _tensors(constant_arrays)
+    options.marked_outputs, options.marked_output_count = _listed(ctypes.c_char_p, [*map(encode, marked)])
+    options.reference, options.no_cache = reference, no_cache
+    for field, text in (("device", device), ("metadata", metadata), ("cache_dir", cache_dir)):
+        if text is not None:
+            setattr(options, field, encode(text))
+    for field, size in (("workspace", workspace), ("cache_bytes", cache_bytes)):
+        if size is not None:
+            if not 0 <= size < 2**63:
+                raise KilnError(f"{field} cannot be {size} bytes")
+            setattr(options, field, size)
+
+    handle = _build_interruptibly(model, options, progress)
+    given = example_arrays | constant_arrays
+    handle.frozen = {name: array.copy() for name, array in given.items() if name not in handle.inputs}
+    return Engine(handle)
+
+
+def _choose(option: str, value: str, choices: Sequence[str]) -> int:
+    if value not in choices:
+        raise KilnError(f"unknown {option} {value!r}; use {', '.join(choices)}")
+    return choices.index(value)
+
+
+def _listed(kind: Any, items: Sequence[Any]) -> tuple[Any, int]:
+    return (kind * len(items))(*items), len(items)
+
+
+def _tensors(arrays: Mapping[str, NDArray[Any]]) -> tuple[Any, int]:
+    tensors = [
+        Tensor(
+            encode(name),
+            type_number(name, a.dtype),
+            a.ndim,
+            to_dims(name, a.shape),
+            a.ctypes.data_as(ctypes.c_void_p),
+        )
+        for name, a in arrays.items()
+    ]
+    return _listed(Tensor, tensors)
+
+
+def _range(name: str, given: Sequence[Any]) -> ShapeRange:
+    three = given if len(given) and hasattr(given[0], "__len__") else (given,) * 3
+    if len(three) != 3 or len({len(shape) for shape in three}) != 1:
+        raise KilnError(f'the shapes of "{name}" must be one shape, or (min, opt, max) of one rank')
+    return ShapeRange(encode(name), len(three[0]), *(to_dims(name, shape) for shape in three))
+
+
+def _build_interruptibly(model: Source, options: BuildOptions, progress: Progress | None) -> EngineHandle:
+    """Python handles signals only on the main thread and outside C, so the build runs on another."""
+    stop = threading.Event()
+    raised: list[BaseException] = []
+
+    def on_progress(_: object, stage: bytes, done: int, total: int) -> bool:
+        try:
+            if progress:
+                progress(decode(stage), done, total)
+        except BaseException as error:  # it cannot pass through C; raised again below
+            raised.append(error)
+            stop.set()
+        return not stop.is_set()
+
+    def work() -> EngineHandle:
+        pointer = ctypes.c_void_p()
+        if isinstance(model, str | os.PathLike):
+            library().kiln_build(encode(model), ctypes.byref(options), ctypes.byref(pointer))
+        else:
+            data = as_bytes(model)
+            library().kiln_build_from_memory(data, len(data), ctypes.byref(options), ctypes.byref(pointer))
+        return EngineHandle(pointer)
+
+    options.progress = ProgressCallback(on_progress)
+    with ThreadPoolExecutor(1, "tensorkiln-build") as worker:
+        try:
+            return worker.submit(work).result()
+        except KilnError:
+            if raised:
+                raise raised[0] from None
+            raise
+        finally:
+            stop.set()

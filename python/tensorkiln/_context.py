@@ -1,0 +1,235 @@
+"""One inference at a time: shapes, bindings and outputs."""
+
+import ctypes
+import math
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._arrays import dense, to_dims
+from ._dlpack import (
+    LEGACY_STREAM,
+    Block,
+    DeviceArray,
+    View,
+    current_stream,
+    is_on_gpu,
+    stream_number,
+    view_on_gpu,
+)
+from ._handle import EngineHandle, TensorInfo
+from ._library import Dims, KilnError, encode, library, read_json
+
+_SPARE_BLOCKS = 4  # for each output; allocating and freeing GPU memory would wait for the device
+
+
+def _destroy(pointer: ctypes.c_void_p, _engine: EngineHandle) -> None:
+    """Holding the engine makes it outlive the context, whatever order the collector takes."""
+    library().kiln_context_destroy(pointer)
+
+
+def _recycle(spares: deque[Block], block: Block) -> None:
+    if block.stream is not None:
+        spares.append(block)
+
+
+class Context:
+    """The memory for running an engine. It belongs to one thread at a time; see `Engine.context`."""
+
+    def __init__(self, engine: EngineHandle) -> None:
+        self._kiln = library()
+        self._engine = engine
+        self._pointer = ctypes.c_void_p()
+        self._kiln.kiln_context_create(engine.pointer, ctypes.byref(self._pointer))
+        weakref.finalize(self, _destroy, self._pointer, engine).atexit = False
+        self._shapes = {name: info.opt for name, info in engine.inputs.items()}
+        self._owners: dict[str, object] = {}  # of the memory that is bound
+        self._spares = {name: deque[Block](maxlen=_SPARE_BLOCKS) for name in engine.outputs}
+        self._stream: int | None = None  # of work that may still be running
+
+    def run(self, inputs: Mapping[str, Any], *, stream: Any = None) -> dict[str, Any]:
+        """Runs once, and returns new arrays by name.
+
+        Host arrays give NumPy arrays. GPU tensors give tensors of their own library, queued on `stream`,
+        which by default is that library's current one.
+        """
+        inputs = self._live_inputs(inputs)
+        on_gpu = [value for value in inputs.values() if is_on_gpu(value)]
+        try:
+            return self._run_on_gpu(inputs, on_gpu[0], stream) if on_gpu else self._run_on_host(inputs)
+        finally:
+            self._unbind()
+
+    def bind(self, name: str, tensor: Any, *, stream: Any = None) -> None:
+        """Gives `enqueue` a tensor on the engine's device, until it is replaced or `run` is called."""
+        info = self._info(name)
+        if is_on_gpu(tensor):
+            view = view_on_gpu(self._engine, name, tensor, stream_number(stream or current_stream(tensor)))
+        elif self._engine.ordinal is not None:
+            raise KilnError(f'"{name}" is in host memory, but the engine is on {self._engine.device}')
+        elif dense(tensor) is not tensor or not (name in self._engine.inputs or tensor.flags.writeable):
+            raise KilnError(f'"{name}" must be a contiguous NumPy array, and writeable if it is an output')
+        else:
+            view = _view_on_host(tensor)
+        self._bind(info, view)
+
+    def enqueue(self, stream: Any = None) -> None:
+        """Queues one inference over the bound tensors, on the default stream unless one is given."""
+        self._move_to(stream_number(stream))
+        self._kiln.kiln_context_enqueue(self._pointer, self._stream)
+
+    def synchronize(self) -> None:
+        """Waits for the inferences queued so far."""
+        self._move_to(None)
+
+    def set_shape(self, name: str, shape: Sequence[int]) -> None:
+        if self._shapes.get(name) != tuple(shape):
+            self._kiln.kiln_context_set_shape(self._pointer, encode(name), len(shape), to_dims(name, shape))
+            self._shapes[name] = tuple(shape)
+
+    def get_shape(self, name: str) -> tuple[int, ...]:
+        """A size that depends on data is -1 until a run has decided it."""
+        rank, dims = ctypes.c_int(), Dims()
+        self._kiln.kiln_context_get_shape(self._pointer, encode(name), ctypes.byref(rank), dims)
+        return tuple(dims[: rank.value])
+
+    def max_bytes(self, name: str) -> int:
+        """The room that a tensor needs at the present input shapes, whatever the data."""
+        size = ctypes.c_size_t()
+        self._kiln.kiln_context_max_bytes(self._pointer, encode(name), ctypes.byref(size))
+        return size.value
+
+    def time(self, inputs: Mapping[str, Any], repeats: int = 100) -> float:
+        """The mean milliseconds of an inference, with inputs and outputs on the device."""
+        milliseconds = ctypes.c_double()
+        self._place(inputs)
+        self._kiln.kiln_context_time(self._pointer, repeats, milliseconds)
+        return milliseconds.value
+
+    def profile(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Each step's nodes, tactic, time and floors."""
+        self._place(inputs)
+        return read_json(self._kiln.kiln_context_profile, self._pointer)
+
+    def _info(self, name: str) -> TensorInfo:
+        for info in (*self._engine.inputs.values(), *self._engine.outputs.values()):
+            if info.name == name:
+                return info
+        raise KilnError(f'the engine has no tensor named "{name}"')
+
+    def _live_inputs(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Checks the names, and drops the inputs that were frozen at these very values."""
+        wanted = self._engine.inputs
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"inputs are given as a dict by name: {list(wanted)}")
+        if inputs.keys() == wanted.keys():
+            return inputs
+        for name in inputs.keys() - wanted.keys():
+            frozen = self._engine.frozen.get(name)
+            if frozen is None:
+                raise KilnError(f'the engine has no input named "{name}"; its inputs are {list(wanted)}')
+            given = (
+                self._fetch(name, inputs[name])
+                if is_on_gpu(inputs[name])
+                else dense(inputs[name], frozen.dtype)
+            )
+            if (given.dtype, given.shape, given.tobytes()) != (frozen.dtype, frozen.shape, frozen.tobytes()):
+                raise KilnError(f'input "{name}" was frozen at another value; build the engine with this one')
+        if missing := [name for name in wanted if name not in inputs]:
+            raise KilnError(f"inputs are missing: {missing}")
+        return {name: inputs[name] for name in wanted}
+
+    def _fetch(self, name: str, tensor: Any) -> Any:
+        view = view_on_gpu(self._engine, name, tensor, LEGACY_STREAM)
+        array = np.empty(view.shape, view.dtype)
+        self._kiln.kiln_device_copy(self._engine.pointer, array.ctypes.data, view.address, view.nbytes)
+        return array
+
+    def _bind(self, info: TensorInfo, view: View) -> None:
+        if view.dtype != info.dtype:
+            raise KilnError(f'"{info.name}" must be {info.dtype}, not {view.dtype}')
+        if info.name in self._engine.inputs:
+            self.set_shape(info.name, view.shape)
+        self._bind_memory(info, view.address, view.nbytes, view.owner)
+
+    def _bind_memory(self, info: TensorInfo, address: int, size: int, owner: object) -> None:
+        self._kiln.kiln_context_bind(self._pointer, encode(info.name), address, size)
+        self._owners[info.name] = owner
+
+    def _unbind(self) -> None:
+        for name in self._owners:
+            self._kiln.kiln_context_bind(self._pointer, encode(name), None, 0)
+        self._owners.clear()
+
+    def _move_to(self, stream: int | None) -> None:
+        """Runs share the context's memory, so each must follow the one before. None is the host."""
+        if self._stream is not None and stream is None:
+            self._kiln.kiln_stream_synchronize(self._engine.pointer, self._stream)
+        elif self._stream is not None and stream != self._stream:
+            self._kiln.kiln_stream_wait(self._engine.pointer, stream, self._stream)
+        self._stream = stream
+
+    def _run_on_host(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        self._move_to(None)
+        for name, info in self._engine.inputs.items():
+            self._bind(info, _view_on_host(dense(inputs[name], info.dtype)))
+        rooms = {}
+        for name, info in self._engine.outputs.items():
+            room = rooms[name] = np.empty(self.max_bytes(info.name) // info.dtype.itemsize, info.dtype)
+            self._bind_memory(info, room.ctypes.data, room.nbytes, room)
+        self._kiln.kiln_context_run(self._pointer)
+        for name, info in self._engine.outputs.items():
+            shape = self.get_shape(info.name)
+            used = rooms[name][: math.prod(shape)]
+            rooms[name] = (used if used.size == rooms[name].size else used.copy()).reshape(shape)
+        return rooms
+
+    def _bind_on_device(self, inputs: Mapping[str, Any], stream: int) -> dict[str, Block]:
+        """Binds the inputs, uploading those on the host, and returns the outputs' memory."""
+        engine = self._engine
+        self._move_to(stream)
+        for name, info in engine.inputs.items():
+            if is_on_gpu(inputs[name]):
+                self._bind(info, view_on_gpu(engine, name, inputs[name], stream))
+            else:
+                array = dense(inputs[name], info.dtype)
+                block = Block(engine, array.nbytes, stream)
+                self._kiln.kiln_device_copy(engine.pointer, block.address, array.ctypes.data, array.nbytes)
+                self._bind(info, View(block.address, array.dtype, array.shape, block))
+        blocks = {}
+        for name, info in engine.outputs.items():
+            block = blocks[name] = self._take_block(name, self.max_bytes(info.name), stream)
+            self._bind_memory(info, block.address, block.size, block)
+        return blocks
+
+    def _take_block(self, name: str, size: int, stream: int) -> Block:
+        while self._spares[name]:
+            block = self._spares[name].pop()
+            if block.stream == stream and block.size >= size:
+                return block
+        return Block(self._engine, size, stream)
+
+    def _run_on_gpu(self, inputs: Mapping[str, Any], model: Any, given: Any) -> dict[str, Any]:
+        known = current_stream(model) if given is None else stream_number(given)
+        stream = known or LEGACY_STREAM
+        blocks = self._bind_on_device(inputs, stream)
+        self._kiln.kiln_context_enqueue(self._pointer, stream)
+        if known is None:
+            self.synchronize()  # the inputs' library might reuse their memory from a stream of its own
+        results = {}
+        for name, info in self._engine.outputs.items():
+            array = DeviceArray(blocks[name], info.dtype, self.get_shape(info.name), stream)
+            weakref.finalize(array, _recycle, self._spares[name], blocks[name]).atexit = False
+            results[name] = array.like(model)
+        return results
+
+    def _place(self, inputs: Mapping[str, Any]) -> None:
+        self._bind_on_device(self._live_inputs(inputs), LEGACY_STREAM)
+        self.synchronize()
+
+
+def _view_on_host(array: Any) -> View:
+    return View(array.ctypes.data, array.dtype, array.shape, array)
