@@ -1,0 +1,78 @@
+/* Computes at build time what depends on no input. Only values that the rest of the graph reads are stored.
+ */
+#include "base/integer.h"
+#include "cpu/cpu.h"
+#include "passes/simplify.h"
+
+enum { SMALL = 4096 }; /* elements */
+
+typedef struct Search {
+  bool *foldable;
+  int64_t largest; /* elements of a folded value */
+} Search;
+
+static int64_t elements(const Value *value) { return shape_elements(&value->shape).offset; }
+
+/* Marks the constants, and counts their elements. */
+static int64_t mark_constants(bool *foldable, const Graph *graph) {
+  int64_t total = 0;
+  EACH(node, graph->nodes) {
+    EACH(input, (*node)->inputs) {
+      if (!(*input)->data || foldable[(*input)->id]) continue;
+      foldable[(*input)->id] = true;
+      total += elements(*input);
+    }
+    for (int i = 0; i < node_body_count(*node); i++)
+      total += mark_constants(foldable, (*node)->control.bodies[i]);
+  }
+  return total;
+}
+
+static bool node_folds(const Search *search, const Node *node) {
+  if (!cpu_can_fold(node)) return false;
+  int64_t sources = 0;
+  EACH(input, node->inputs) {
+    if (!search->foldable[(*input)->id]) return false;
+    sources += elements(*input);
+  }
+  return elements(node_output(node)) <= min_of(SMALL + sources, search->largest);
+}
+
+static void mark_results(const Search *search, const Graph *graph) {
+  EACH(node, graph->nodes) {
+    if (node_folds(search, *node)) search->foldable[node_output(*node)->id] = true;
+    for (int i = 0; i < node_body_count(*node); i++) mark_results(search, (*node)->control.bodies[i]);
+  }
+}
+
+static bool *search_foldable(Arena *arena, const Graph *graph, bool small_only) {
+  Search search = {NEW(arena, bool, graph_value_count(graph)), SMALL};
+  int64_t total = mark_constants(search.foldable, graph);
+  if (!small_only) search.largest += total;
+  mark_results(&search, graph);
+  return search.foldable;
+}
+
+const bool *find_foldable(Arena *arena, const Graph *graph) { return search_foldable(arena, graph, false); }
+
+static bool has_foldable_result(const Node *node, const bool *foldable) {
+  return node->outputs.count == 1 && foldable[node_output(node)->id];
+}
+
+static Value *fold(Node *node, void *foldable) {
+  if (!has_foldable_result(node, foldable)) return NULL;
+  Value *value = node_output(node);
+  /* A small value with several users is stored so as to be computed once. */
+  bool stored = value->is_output || (elements(value) <= SMALL && !value_only_user(value));
+  EACH(user, value->users) stored |= !has_foldable_result(*user, foldable);
+  return stored ? op_constant(value->graph, value->type, &value->shape, cpu_evaluate_constant(value)) : NULL;
+}
+
+static void fold_constants(Graph *graph, bool small_only) {
+  Arena *scratch = arena_create(graph->arena);
+  graph_rewrite(graph, fold, search_foldable(scratch, graph, small_only));
+  arena_destroy(scratch);
+}
+
+void pass_fold_small_constants(Graph *graph) { fold_constants(graph, true); }
+void pass_fold_constants(Graph *graph) { fold_constants(graph, false); }

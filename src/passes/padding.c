@@ -1,0 +1,25 @@
+/* Folds zeros around an image into the padding of the convolution or sum that reads it. */
+#include "passes/simplify.h"
+
+static bool pads_space_with_zeros(const Node *pad) {
+  double filling;
+  if (!pad || pad->op != OP_PAD || !value_is_scalar(node_input(pad, 1), &filling) || filling != 0)
+    return false;
+  const Shape *before = &node_input(pad, 0)->shape, *after = &node_output(pad)->shape;
+  return dim_same(before->dims[0], after->dims[0]) && dim_same(before->dims[1], after->dims[1]);
+}
+
+static Value *fold_padding(Node *node, void *unused) {
+  (void)unused;
+  bool sums = node->op == OP_CONV ? !node->window.transposed
+                                  : node->op == OP_WINDOW && node->window.combiner == COMBINE_SUM;
+  while (sums && pads_space_with_zeros(node_input(node, 0)->producer)) {
+    const Node *pad = node_input(node, 0)->producer;
+    for (int k = 0; k < node->window.rank; k++)
+      node->window.pad_before[k] = dim_add(node->window.pad_before[k], pad->pad_before[k + 2]);
+    node->inputs.items[0] = node_input(pad, 0);
+  }
+  return NULL;
+}
+
+void pass_fold_padding(Graph *graph) { graph_rewrite(graph, fold_padding, NULL); }

@@ -1,0 +1,16 @@
+/* The order of the passes that serve every device. */
+#include "passes/simplify.h"
+
+#include "passes/passes.h"
+
+void pass_simplify(Graph *graph) {
+  pass_fold_small_constants(graph);
+  pass_drop_identities(graph);
+  pass_merge_views(graph);
+  pass_fold_padding(graph);
+  pass_fold_affine(graph);
+  pass_drop_identities(graph);
+  /* Weights come last, so that one that is dequantised, transposed and scaled is still copied only once. */
+  pass_fold_constants(graph);
+  pass_merge_repeats(graph);
+}
