@@ -129,12 +129,6 @@ Tensors context_bind_host(const kiln_engine *engine, kiln_context *context, Tens
   Tensors outputs = {NEW(kiln_tensor, signature.output_count), signature.output_count};
   for (int i = 0; i < outputs.count; i++) {
     const kiln_tensor_info *info = &signature.outputs[i];
-    const kiln_tensor *same = tensors_find(inputs, info->name);
-    if (!same) same = tensors_find((Tensors){outputs.items, i}, info->name);
-    if (same) {
-      outputs.items[i] = *same;
-      continue;
-    }
     size_t bytes;
     check(kiln_context_max_bytes(context, info->name, &bytes));
     void *data = allocate(bytes, 1);

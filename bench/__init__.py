@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m bench.table` and `python -m bench.resnet50_report`."""

@@ -1,0 +1,121 @@
+"""A model with weights, data to run it on, and the check of its results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from .command import Arrays, BenchError
+
+DISTINCT_ROWS = 3
+
+# The largest error that passes, as a share of the largest difference between two rows' right results.
+ERROR_LIMITS = {"fp32": 0.002, "fp16": 0.05}
+
+
+def with_weights(path: Path, folder: Path) -> Path:
+    """A weightless graph notes "normal MEAN DEVIATION" on each tensor that it leaves out. This draws them."""
+    model = onnx.load(path, load_external_data=False)
+    empty = [tensor for tensor in model.graph.initializer if tensor.doc_string.startswith("normal ")]
+    if not empty:
+        return path
+    rng = np.random.default_rng(0)
+    for tensor in empty:
+        mean, deviation = (float(word) for word in tensor.doc_string.split()[1:])
+        values = mean + deviation * rng.standard_normal(list(tensor.dims), np.float32)
+        if values.ndim == 4 and values[0].size > 25:
+            # A filter that does not sum to zero adds a constant to every row, which would hide errors.
+            values -= values.mean((1, 2, 3), keepdims=True)
+        tensor.raw_data = values.tobytes()
+        tensor.ClearField("doc_string")
+    onnx.save(model, folder / path.name)
+    return folder / path.name
+
+
+def reference_session(model: Path) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def random_row(
+    graph: onnx.GraphProto, value: onnx.ValueInfoProto, sizes: Mapping[str, int], seed: int
+) -> np.ndarray:
+    dims = value.type.tensor_type.shape.dim
+    unknown = [dim.dim_param or "?" for dim in dims[1:] if not dim.dim_value and dim.dim_param not in sizes]
+    if unknown:
+        raise BenchError(f"the input '{value.name}' has an open dimension: add --size {unknown[0]}=N")
+    shape = [dim.dim_value or (sizes[dim.dim_param] if axis else 1) for axis, dim in enumerate(dims)]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    rng = np.random.default_rng([seed, *value.name.encode()])
+    if dtype.kind == "f":
+        # Pooling averages plain noise away, so each row's channels get a gain and an offset of their own.
+        channels = [size if axis == 1 else 1 for axis, size in enumerate(shape)]
+        noise = rng.standard_normal(shape) * rng.uniform(0.5, 1.5, channels) + rng.uniform(-1, 1, channels)
+        return np.asarray(noise, dtype)
+    if "mask" in value.name:
+        return np.ones(shape, dtype)
+    tables = {
+        node.input[0] for node in graph.node if node.op_type == "Gather" and node.input[1] == value.name
+    }
+    limit = min(
+        (t.dims[0] for t in graph.initializer if t.name in tables), default=256 if dtype == np.uint8 else 2
+    )
+    return np.asarray(rng.integers(0, limit, shape), dtype)
+
+
+def row_order(batch: int) -> list[int]:
+    """Which distinct row stands at each place. It has no period, so that a shifted row shows."""
+    return [*range(DISTINCT_ROWS), *np.random.default_rng(0).integers(0, DISTINCT_ROWS, batch)][:batch]
+
+
+@dataclass
+class Workload:
+    model: Path
+    rows: list[Arrays]
+    results: list[list[np.ndarray]]  # ONNX Runtime's outputs for each row
+    batched: set[str]  # the inputs with an open leading dimension
+
+    @classmethod
+    def prepare(cls, path: Path, folder: Path, sizes: Mapping[str, int]) -> "Workload":
+        graph = onnx.load(path, load_external_data=False).graph
+        constants = {tensor.name for tensor in graph.initializer}
+        inputs = [value for value in graph.input if value.name not in constants]
+        rows = [{v.name: random_row(graph, v, sizes, seed) for v in inputs} for seed in range(DISTINCT_ROWS)]
+        model = with_weights(path, folder)
+        session = reference_session(model)
+        batched = {v.name for v in inputs for dim in v.type.tensor_type.shape.dim[:1] if not dim.dim_value}
+        return cls(model, rows, [session.run(None, row) for row in rows], batched)
+
+    def feeds(self, batch: int) -> Arrays:
+        if batch > 1 and not self.batched:
+            raise BenchError(f"{self.model.name} has no open leading dimension, so its batch is 1")
+        return {
+            name: np.concatenate([self.rows[i][name] for i in row_order(batch)])
+            if name in self.batched
+            else x
+            for name, x in self.rows[0].items()
+        }
+
+    def check(self, outputs: list[np.ndarray], batch: int, precision: str) -> float:
+        """Compares row by row. Returns the largest error, in the measure of ERROR_LIMITS."""
+        worst = 0.0
+        for index, output in enumerate(outputs):
+            right = [result[index].astype(np.float32) for result in self.results]
+            spread = float(np.abs(right[0] - right[1]).max(initial=0) or np.abs(right[0]).max(initial=1e-30))
+            rows = np.array_split(output, batch) if batch > 1 else [output]
+            for place, (row, which) in enumerate(zip(rows, row_order(batch), strict=True)):
+                if row.shape != right[which].shape:
+                    raise BenchError(f"output {index} has the wrong shape, {output.shape}")
+                error = float(np.abs(row - right[which]).max(initial=0)) / spread
+                if not error <= ERROR_LIMITS[precision]:
+                    raise BenchError(
+                        f"output {index}, row {place} is off by {error:.3g} of the difference between rows"
+                    )
+                worst = max(worst, error)
+        return worst
