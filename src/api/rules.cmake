@@ -15,3 +15,6 @@ set_target_properties(kiln PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exp
 target_link_options(kiln PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map
                                  LINKER:--exclude-libs,ALL
                          INTERFACE LINKER:--allow-shlib-undefined)
+
+include(GNUInstallDirs)
+cmake_language(DEFER CALL include cmake/install.cmake)
