@@ -35,3 +35,7 @@ struct alignas(64) TensorMap {
 #define FN static __device__ __forceinline__
 
 #include "ptx/common.cuh"
+
+// What generated formulas call.
+#include "general/elements.cuh"
+#include "general/scalar.cuh"

@@ -103,6 +103,8 @@ typedef struct DimValues DimValues;
 DimValues *dim_values_create(Arena *arena, const DimPool *pool);
 void dim_values_set(DimValues *values, int symbol_id, int64_t value);
 int64_t dim_evaluate(DimValues *values, Dim a);
+/* At least the most that `a` can be, whatever the data symbols turn out to be. */
+int64_t dim_evaluate_max(DimValues *values, Dim a);
 
 /* ---- A flat form for files, independent of how Dims are simplified ---- */
 

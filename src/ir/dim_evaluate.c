@@ -28,8 +28,9 @@ bool atom_compute(AtomKind kind, int64_t a, int64_t b, int64_t c, int64_t *resul
 /* ---- Evaluation ---- */
 
 typedef struct Remembered {
-  uint64_t epoch;
+  uint64_t epoch, range_epoch;
   int64_t value;
+  Range range;
 } Remembered;
 
 struct DimValues {
@@ -76,6 +77,34 @@ int64_t dim_evaluate(DimValues *values, Dim a) {
   }
   return total;
 }
+
+static Range range_over_data(DimValues *values, Dim a);
+
+static Range atom_range_over_data(DimValues *values, const Atom *atom) {
+  if (!atom->traits.has_data) return (Range){evaluate_atom(values, atom), evaluate_atom(values, atom)};
+  Remembered late = {0}, *memory = atom->id < values->atom_count ? &values->atoms[atom->id] : &late;
+  if (memory->range_epoch != values->epoch)
+    memory->range = atom->symbol
+                        ? (Range){0, max_of(range_over_data(values, atom->symbol->bound).max, 0)}
+                        : atom_range(atom->kind, range_over_data(values, atom->a),
+                                     range_over_data(values, atom->b), range_over_data(values, atom->c));
+  memory->range_epoch = values->epoch;
+  return memory->range;
+}
+
+static Range range_over_data(DimValues *values, Dim a) {
+  Range total = {a.offset, a.offset};
+  EACH_TERM(term, a) {
+    Range product = {term->coefficient, term->coefficient};
+    for (int k = 0; k < term->degree; k++)
+      product = atom_range(ATOM_PRODUCT, product, atom_range_over_data(values, term->atoms[k]), (Range){0});
+    if (__builtin_add_overflow(total.min, product.min, &total.min)) dim_overflow();
+    if (__builtin_add_overflow(total.max, product.max, &total.max)) dim_overflow();
+  }
+  return total;
+}
+
+int64_t dim_evaluate_max(DimValues *values, Dim a) { return range_over_data(values, a).max; }
 
 /* ---- Programs ---- */
 

@@ -37,4 +37,5 @@ Dim dim_recombine(Dim a);
 
 /* An atom's value from its operands'; false if that overflows. */
 bool atom_compute(AtomKind kind, int64_t a, int64_t b, int64_t c, int64_t *result);
+Range atom_range(AtomKind kind, Range a, Range b, Range c); /* likewise; saturates */
 _Noreturn void dim_overflow(void);

@@ -39,7 +39,7 @@ static Range remainder_range(Range a, Range b) {
   return range;
 }
 
-static Range operation_range(AtomKind kind, Range a, Range b, Range c) {
+Range atom_range(AtomKind kind, Range a, Range b, Range c) {
   switch (kind) {
   case ATOM_INDEX: return (Range){0, max_of(a.max, 1) - 1};
   case ATOM_DIV: return quotient_range(a, b);
@@ -57,7 +57,7 @@ static DimBounds atom_bounds(Atom *atom) {
   if (symbol) return (DimBounds){0, {symbol->min, symbol->max}, symbol->opt};
   if (atom->bounds.epoch == atom->pool->epoch) return atom->bounds;
   DimBounds a = bounds_of(atom->a), b = bounds_of(atom->b), c = bounds_of(atom->c);
-  DimBounds bounds = {atom->pool->epoch, operation_range(atom->kind, a.range, b.range, c.range),
+  DimBounds bounds = {atom->pool->epoch, atom_range(atom->kind, a.range, b.range, c.range),
                       compute_saturating(atom->kind, a.optimum, b.optimum, c.optimum)};
   bool operands_fixed =
       a.range.min == a.range.max && b.range.min == b.range.max && c.range.min == c.range.max;

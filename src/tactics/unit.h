@@ -5,13 +5,21 @@
 #include "ir/graph.h"
 
 /* A unit with a convolution or matrix product holds one, as its first node and anchor. Its operands come from
- * memory. The maps that follow keep its shape, and it stores one value. */
+ * memory. The maps that follow keep its shape.
+ *
+ * Other anchors compute their operands in place where they can. Maps may follow a window or a reduction. A
+ * unit may hold several reductions of one shape over the same axes, and then store a value of that shape.
+ *
+ * But for control flow, a unit stores one value: its last node's. */
 typedef struct Unit {
   Nodes nodes;    /* in order */
   Node *anchor;   /* the node that decides the kind of kernel; NULL where each element stands alone */
   Values outputs; /* what it stores: the values that something outside it reads */
 } Unit;
 typedef ARRAY(Unit) Units;
+
+/* A kernel chooses among at most so many parts of a concatenation. One with more is a unit alone. */
+enum { MAX_FUSED_PARTS = 8 };
 
 /* Whether the layouts already say all that the node does: a view of its operand's memory, or a concatenation
  * whose parts lie in place. */

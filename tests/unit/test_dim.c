@@ -38,6 +38,9 @@ static void shapes_simplify(void **state) {
   assert_dim(dim_equal(n, h), dim_equal(h, n));
   Dim found = dim_data_symbol(pool, "found", h);
   assert_dim(dim_min(found, h), found);
+  DimValues *values = dim_values_create(arena, pool);
+  dim_values_set(values, 2, 5);
+  assert_int_equal(dim_evaluate_max(values, dim_mul(n, over(found, 2))), 8 * 32);
   dim_set_range(pool, 1, 16, 16, 16);
   assert_int_equal(dim_range(found).max, 16);
   assert_dim(dim_settle(dim_mul(n, h)), dim_times(n, 16));

@@ -1,0 +1,259 @@
+/* Decides which values are stored and which are computed where they are read, then orders the units.
+ *
+ * Products claim the maps after them. The other nodes are visited from last to first, and each joins the
+ * groups of its users if that repeats little work; else it is stored, and starts a group. */
+#include "tactics/unit.h"
+
+#include "base/table.h"
+
+#include <stdlib.h>
+
+enum { MAX_EPILOGUE = 32, MAX_WEIGHT = 128, MAX_READINGS = 8, MAX_CHEAP_READINGS = 3, MAX_REDUCTIONS = 4 };
+
+typedef struct Group {
+  Node *root, *anchor;
+  Nodes nodes;
+  int weight, reductions;
+  bool started;
+} Group;
+
+/* One way in which a group reads a value. The path stands for the moves between the value's index and the
+ * root's; along maps alone it stays 0. */
+typedef struct Reading {
+  Group *group;
+  uint64_t path;
+} Reading;
+
+typedef struct NodeState {
+  Group *own; /* the group whose root it is, or the product's that it is part of */
+  ARRAY(Reading) readings;
+  bool stored;
+  const Group *collected_by;
+} NodeState;
+
+typedef struct Cutter {
+  Arena *arena;
+  NodeState *states; /* by position */
+  bool fuse;
+} Cutter;
+
+static NodeState *state_of(const Cutter *cutter, const Node *node) { return &cutter->states[node->position]; }
+static bool is_product(const Node *node) { return node->op == OP_CONV || node->op == OP_MATMUL; }
+static bool is_control(const Node *node) { return node->op == OP_READ_SIZE || node_body_count(node); }
+
+/* Whether a formula can expand it. */
+static bool is_elementwise(const Node *node) { return node->op <= OP_GATHER; }
+
+static Group *start_group(Cutter *cutter, Node *root) {
+  Group *group = NEW(cutter->arena, Group, 1);
+  *group = (Group){
+      .root = root, .anchor = is_elementwise(root) ? NULL : root, .reductions = root->op == OP_REDUCE};
+  return state_of(cutter, root)->own = group;
+}
+
+/* ---- Products ---- */
+
+static bool holds(const Nodes *nodes, const Node *node) {
+  EACH(held, *nodes)
+    if (*held == node) return true;
+  return false;
+}
+
+/* The first node outside the chain that reads from it; `closed` if only the last value is needed outside. */
+static Node *next_user(const Nodes *chain, bool *closed) {
+  Node *first = NULL;
+  *closed = true;
+  EACH(link, *chain) {
+    const bool last = link == &chain->items[chain->count - 1];
+    *closed &= last || !node_output(*link)->is_output;
+    EACH(user, node_output(*link)->users) {
+      if (holds(chain, *user)) continue;
+      *closed &= last;
+      if (!first || (*user)->position < first->position) first = *user;
+      break;
+    }
+  }
+  return first;
+}
+
+static void claim_epilogue(Cutter *cutter, Node *product) {
+  Group *group = start_group(cutter, product);
+  int best = 1;
+  for (Node *next = product; next;) {
+    PUSH(cutter->arena, group->nodes, next);
+    bool closed;
+    next = next_user(&group->nodes, &closed);
+    if (closed) best = group->nodes.count;
+    if (!next || !cutter->fuse || group->nodes.count == MAX_EPILOGUE || next->op != OP_MAP ||
+        state_of(cutter, next)->own || !shape_same(&node_output(next)->shape, &node_output(product)->shape))
+      break;
+  }
+  group->nodes.count = best;
+  group->root = group->nodes.items[best - 1];
+  EACH(node, group->nodes) state_of(cutter, *node)->own = group;
+}
+
+/* ---- Other nodes ---- */
+
+static bool only_moves(const Node *node) {
+  return node->op == OP_VIEW || node->op == OP_RESHAPE || node->op == OP_IOTA || node->op == OP_SIZES ||
+         node->op == OP_PAD || node_is_map(node, SCALAR_CAST) || node_is_map(node, SCALAR_COPY);
+}
+
+/* Whether repeating it costs an instruction or so, and reads no more than storing it would. */
+static bool is_cheap(const Node *node) {
+  if (!node_is_map(node, SCALAR_ADD) && !node_is_map(node, SCALAR_SUB) && !node_is_map(node, SCALAR_MUL))
+    return false;
+  const Shape *a = &node_input(node, 0)->shape, *b = &node_input(node, 1)->shape;
+  return !shape_same(a, b) &&
+         (shape_same(a, &node_output(node)->shape) || shape_same(b, &node_output(node)->shape));
+}
+
+static bool can_anchor(const Node *node, Reading reading) {
+  const Group *group = reading.group;
+  const Shape *stored = &node_output(group->root)->shape, *whole = &node_input(node, 0)->shape;
+  if (reading.path || (node->op != OP_REDUCE && node->op != OP_WINDOW)) return false;
+  if (!group->anchor)
+    return shape_same(stored, &node_output(node)->shape) ||
+           (node->op == OP_REDUCE && shape_same(stored, whole));
+  return node->op == OP_REDUCE && group->anchor->op == OP_REDUCE && group->reductions < MAX_REDUCTIONS &&
+         group->anchor->reduce.axes == node->reduce.axes &&
+         shape_same(&node_input(group->anchor, 0)->shape, whole);
+}
+
+static bool has_many_parts(const Node *node) {
+  return node->op == OP_CONCAT && (node->inputs.count > MAX_FUSED_PARTS || node_is_free(node));
+}
+
+static bool can_join_users(const Cutter *cutter, const Node *node) {
+  const NodeState *state = state_of(cutter, node);
+  const int count = state->readings.count;
+  if (!cutter->fuse || is_control(node) || state->stored || node_output(node)->is_output ||
+      has_many_parts(node))
+    return false;
+  if (!is_elementwise(node)) return count == 1 && can_anchor(node, state->readings.items[0]);
+  EACH(reading, state->readings) {
+    const Node *anchor = reading->group->anchor;
+    if (reading->group->weight + count * node->inputs.count > MAX_WEIGHT) return false;
+    if (anchor && anchor->op == OP_WINDOW && reading->path && !only_moves(node)) return false;
+  }
+  return count == 1 || (count && count <= (only_moves(node) ? MAX_READINGS
+                                           : is_cheap(node) ? MAX_CHEAP_READINGS
+                                                            : 1));
+}
+
+static void add_reading(Cutter *cutter, NodeState *state, Reading reading) {
+  EACH(known, state->readings)
+    if (known->group == reading.group && known->path == reading.path) return;
+  if (state->readings.count == MAX_READINGS)
+    state->stored = true;
+  else
+    PUSH(cutter->arena, state->readings, reading);
+}
+
+static void read_operands(Cutter *cutter, const Node *node, Reading reading) {
+  reading.group->weight += node->inputs.count;
+  for (int k = 0; k < node->inputs.count; k++) {
+    const Node *producer = node_input(node, k)->producer;
+    Reading next = reading;
+    if (node->op != OP_MAP && node->op != OP_REDUCE)
+      next.path = hash_integer(hash_integer((Hash){reading.path, 0}, node->position), k).low | 1;
+    if (producer) add_reading(cutter, state_of(cutter, producer), next);
+  }
+}
+
+static void place_node(Cutter *cutter, Node *node) {
+  NodeState *state = state_of(cutter, node);
+  const bool in_product = state->own;
+  if (!in_product && can_join_users(cutter, node)) {
+    Group *group = state->readings.items->group;
+    if (!is_elementwise(node) && !group->anchor) group->anchor = node;
+    group->reductions += node->op == OP_REDUCE;
+    EACH(reading, state->readings) read_operands(cutter, node, *reading);
+    return;
+  }
+  Group *group = in_product ? state->own : start_group(cutter, node);
+  if (!in_product && !is_control(node) && !node_is_free(node) && !has_many_parts(node)) {
+    read_operands(cutter, node, (Reading){group, 0});
+    return;
+  }
+  EACH(input, node->inputs)
+    if ((*input)->producer) state_of(cutter, (*input)->producer)->stored = true;
+}
+
+/* ---- Units ---- */
+
+/* Whether the value is in memory, or a free view of one that is. */
+static bool is_in_memory(const Cutter *cutter, const Value *value) {
+  while (value->producer && !state_of(cutter, value->producer)->own && node_is_free(value->producer))
+    value = node_input(value->producer, 0);
+  return !value->producer || state_of(cutter, value->producer)->own;
+}
+
+static void collect(Cutter *cutter, Group *group, Node *node) {
+  if (state_of(cutter, node)->collected_by == group) return;
+  state_of(cutter, node)->collected_by = group;
+  PUSH(cutter->arena, group->nodes, node);
+  EACH(input, node->inputs)
+    if (!is_in_memory(cutter, *input)) collect(cutter, group, (*input)->producer);
+}
+
+static int compare_positions(const void *a, const void *b) {
+  return (*(Node *const *)a)->position - (*(Node *const *)b)->position;
+}
+
+typedef struct Task {
+  Group *group;
+  bool ready; /* what it reads has been scheduled */
+} Task;
+typedef ARRAY(Task) Tasks;
+
+/* The first operand's group is pushed last, and so runs first. */
+static void push_sources(Cutter *cutter, Tasks *tasks, const Group *group) {
+  for (int n = group->nodes.count - 1; n >= 0; n--)
+    for (int k = group->nodes.items[n]->inputs.count - 1; k >= 0; k--) {
+      const Value *value = node_input(group->nodes.items[n], k);
+      if (!is_in_memory(cutter, value)) continue;
+      while (value->producer && !state_of(cutter, value->producer)->own)
+        value = node_input(value->producer, 0);
+      if (value->producer) PUSH(cutter->arena, *tasks, (Task){state_of(cutter, value->producer)->own, false});
+    }
+}
+
+/* Depth first, with a stack of its own: graphs can be deeper than a thread's. */
+static void schedule(Cutter *cutter, Arena *arena, Units *units, const Node *wanted) {
+  Tasks tasks = {0};
+  PUSH(cutter->arena, tasks, (Task){state_of(cutter, wanted)->own, false});
+  while (tasks.count) {
+    const Task task = tasks.items[--tasks.count];
+    Group *group = task.group;
+    if (task.ready && !node_is_free(group->root)) {
+      Unit unit = {.anchor = group->anchor};
+      EACH(node, group->nodes) PUSH(arena, unit.nodes, *node);
+      EACH(output, group->root->outputs) PUSH(arena, unit.outputs, *output);
+      PUSH(arena, *units, unit);
+    }
+    if (group->started) continue;
+    group->started = true;
+    if (!group->nodes.count) collect(cutter, group, group->root);
+    qsort(group->nodes.items, (size_t)group->nodes.count, sizeof(Node *), compare_positions);
+    PUSH(cutter->arena, tasks, (Task){group, true});
+    push_sources(cutter, &tasks, group);
+  }
+}
+
+Units units_of(Arena *arena, const Graph *graph, bool fuse) {
+  Cutter cutter = {.arena = arena_create(arena), .fuse = fuse};
+  cutter.states = NEW(cutter.arena, NodeState, graph->nodes.count);
+  for (int n = graph->nodes.count - 1; n >= 0; n--)
+    if (is_product(graph->nodes.items[n])) claim_epilogue(&cutter, graph->nodes.items[n]);
+  for (int n = graph->nodes.count - 1; n >= 0; n--) place_node(&cutter, graph->nodes.items[n]);
+  /* Nodes that set symbols run as early as the graph has them, so before any unit that needs a symbol. */
+  Units units = {0};
+  EACH(node, graph->nodes)
+    if (is_control(*node)) schedule(&cutter, arena, &units, *node);
+  EACH(port, graph->outputs)
+    if (port->value->producer) schedule(&cutter, arena, &units, port->value->producer);
+  arena_destroy(cutter.arena);
+  return units;
+}
