@@ -1,0 +1,77 @@
+/* The table of general families, and what they share. */
+#include "tactics/general/general.h"
+
+#include <math.h>
+
+const Family *const general_families[] = {&elementwise_family, &product_family, &reduce_family, NULL};
+
+double estimate_seconds(const Site *site, int launches, double efficiency) {
+  const Work work = site_work(site, 1);
+  const double floor = fmax((double)dim_optimum(work.flops) / site->device->fp32_flops,
+                            (double)dim_optimum(work.bytes) / site->device->bytes_per_second);
+  return launches * 1.5e-6 + floor / efficiency;
+}
+
+void offer(const Site *site, Tactics *tactics, const char *name, double seconds, const void *choice,
+           size_t bytes) {
+  PUSH(site->arena, *tactics,
+       (Tactic){.unit_count = 1,
+                .name = name,
+                .estimate = seconds,
+                .choice = arena_copy(site->arena, choice, bytes)});
+}
+
+Kernel kernel_create(const Site *site, Recipe *recipe, const char *file, Dim blocks, int threads) {
+  Launch *launch = recipe_launch(recipe, file);
+  launch->step.grid[0] = blocks;
+  launch->step.threads = threads;
+  launch_define(launch, "THREADS", "%d", threads);
+  return (Kernel){.launch = launch,
+                  .formula = formula_create(launch, site, 1),
+                  .dims = site_result(site)->graph->dims,
+                  .parameters = {.arena = recipe->arena}};
+}
+
+Dim kernel_parameter(Kernel *kernel, const char *name, Dim extent) {
+  text_format(&kernel->parameters, ", %s %s", integer_type(extent), name);
+  return dim_index(kernel->dims, name, dim_settle(extent));
+}
+
+void kernel_function(Kernel *kernel, const char *result, const char *name, const char *more) {
+  text_format(&kernel->launch->code, "FN %s %s(const Params &p%s%s%s) {\n%s}\n", result, name,
+              text_string(&kernel->parameters), *more ? ", " : "", more, formula_take(kernel->formula));
+  kernel->parameters = (Text){.arena = kernel->parameters.arena};
+  formula_unguard(kernel->formula, dim_of(1));
+}
+
+Kernel kernel_begin_body(const Site *site, Recipe *recipe, Dim blocks, int threads) {
+  Kernel kernel = kernel_create(site, recipe, "general/body.cu", blocks, threads);
+  kernel.block = kernel_parameter(&kernel, "block", blocks);
+  kernel.thread = kernel_parameter(&kernel, "thread", dim_of(threads));
+  kernel_scope(&kernel, "#include \"general/combine.cuh\"\nFN void body(const Params &p%s) {",
+               kernel.parameters.chars);
+  return kernel;
+}
+
+void kernel_scope(Kernel *kernel, const char *format, ...) {
+  Text *code = &kernel->launch->code;
+  text_format(code, "%s", formula_take(kernel->formula));
+  va_list arguments;
+  va_start(arguments, format);
+  text_format_list(code, format, arguments);
+  va_end(arguments);
+  text_format(code, "\n");
+}
+
+Dim kernel_guard_item(Kernel *kernel, Dim item, Dim count) {
+  formula_guard(kernel->formula, dim_less(item, count));
+  return formula_index(kernel->formula, item, count);
+}
+
+const char *combiner_struct(Combiner combiner) {
+  static const char *const names[] = {
+      [COMBINE_SUM] = "Sum",        [COMBINE_PRODUCT] = "Product", [COMBINE_MAX] = "Max",
+      [COMBINE_MIN] = "Min",        [COMBINE_ARGMAX] = "ArgMax",   [COMBINE_ARGMIN] = "ArgMin",
+      [COMBINE_REPLACE] = "Replace"};
+  return names[combiner];
+}

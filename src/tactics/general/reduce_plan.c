@@ -1,0 +1,143 @@
+/* Chooses how the threads of a reduction, a window or a thin product divide the work. */
+#include "tactics/general/reduce.h"
+
+#include <string.h>
+
+enum { MAX_KEPT_LANES = 32, MAX_SPLITS_A_THREAD = 8 };
+
+Nodes reductions_of(const Site *site) {
+  Nodes nodes = {0};
+  EACH(node, site->units->nodes)
+    if ((*node)->op == site->units->anchor->op) PUSH(site->arena, nodes, *node);
+  return nodes;
+}
+
+static Streams streams_of(const Site *site, const Shape *depth) {
+  Probe probe = probe_create(site);
+  const Dim *kept = probe_add_axes(&probe, &node_output(site->units->anchor)->shape);
+  const Dim *term = probe_add_axes(&probe, depth);
+  const Nodes reductions = reductions_of(site);
+  EACH(node, reductions) {
+    terms_element(probe.formula, *node, kept, term);
+    formula_bind(probe.formula, node_output(*node), "0");
+  }
+  Streams streams = probe_streams(&probe);
+  if (!streams.count) PUSH(site->arena, streams, (Stream){.element_bytes = 4});
+  return streams;
+}
+
+static bool is_ranking(const Site *site) {
+  const Nodes reductions = reductions_of(site);
+  EACH(node, reductions)
+    if (terms_combiner(*node) == COMBINE_ARGMAX || terms_combiner(*node) == COMBINE_ARGMIN) return true;
+  return false;
+}
+
+/* Vectors run the way the heaviest operand lies. A product adds a tile along which that operand is reused. */
+static ReducePlan lay_out(const Site *site, bool large_tiles) {
+  const Node *anchor = site->units->anchor;
+  const Shape *kept = &node_output(anchor)->shape, depth = terms_depth(anchor);
+  const Streams streams = streams_of(site, &depth);
+  const bool slides = anchor->op == OP_CONV || anchor->op == OP_WINDOW;
+  const Stream *main = slides ? streams.items : heaviest_stream(&streams),
+               result = stream_of_value(site_result(site));
+  const int64_t *kept_strides = slides ? result.strides : main->strides,
+                *depth_strides = main->strides + kept->rank;
+  const int width =
+      (int)min_of(slides ? 16 / main->element_bytes : vector_width(&streams), is_ranking(site) ? 4 : 8);
+  ReducePlan plan = {.kept = space_create(kept, kept_strides), .depth = space_create(&depth, depth_strides)};
+  plan.by_rows = shortest_stride(main->strides, kept->rank + depth.rank) >= kept->rank;
+  if (slides) {
+    const int64_t unmerged[MAX_RANK] = {[0] = -1, [1] = -1, [2] = -1, [3] = -1, [4] = -1};
+    if (plan.kept.run_count && plan.kept.runs->axes[0] == 1)
+      space_vectorise(&plan.kept, 0, width, unmerged, 0);
+    if (anchor->op == OP_CONV && depth_strides[depth.rank - 1] == 1)
+      space_tile(&plan.depth, depth.rank - 1, 4);
+    if (large_tiles) space_tile(&plan.kept, kept->rank - 1, MAX_KEPT_LANES / width > 7 ? 7 : 4);
+    return plan;
+  }
+  space_vectorise(plan.by_rows ? &plan.depth : &plan.kept, 0, width,
+                  plan.by_rows ? depth_strides : kept_strides, NO_AXIS);
+  for (int axis = kept->rank - 1; axis >= 0 && is_product(anchor); axis--)
+    if (!kept_strides[axis])
+      space_tile(&plan.kept, axis, (int)min_of(MAX_KEPT_LANES / space_lanes(&plan.kept), 8));
+  return plan;
+}
+
+/* Until the card is busy, threads share an item while each has more than `share` items of its depth. */
+static void divide_work(const Site *site, ReducePlan *plan, int64_t share) {
+  const int64_t kept = max_of(dim_optimum(space_items(&plan->kept)), 1),
+                depth = dim_optimum(space_items(&plan->depth));
+  const int64_t lanes = (int64_t)space_lanes(&plan->kept) * space_lanes(&plan->depth),
+                busy = busy_threads(site);
+  const bool rereads = stores_terms(site) || reductions_of(site).count > 1;
+  const int64_t side = plan->by_rows ? 1 : min_of(power_of_two_from(kept), 8);
+  const int64_t most = (rereads && plan->by_rows ? 1024 : 256) / side;
+  int64_t across = 1;
+  for (; across < most && depth > across; across *= 2) {
+    const int64_t each = ceil_div(depth, across);
+    const bool idle = kept * across < busy && each > share;
+    const bool scattered = plan->by_rows && across < 32 && each > share;
+    const bool spills = rereads && each * lanes > 32 && (plan->by_rows || depth * lanes <= 32 * most);
+    if (!idle && !scattered && !spills) break;
+  }
+  plan->across = (int)across;
+  plan->threads = (int)max_of(across * side, 128);
+  const int64_t splits = min_of(2 * busy / (kept * across), depth / (across * max_of(share, 8)));
+  plan->splits = splits < 4 ? 1 : (int)min_of(splits, across * MAX_SPLITS_A_THREAD);
+}
+
+/* Without a loop, values that several passes need stay in registers and neighbouring windows share loads. */
+static void choose_unroll(const Site *site, ReducePlan *plan) {
+  const Op op = site->units->anchor->op;
+  const int64_t lanes = (int64_t)space_lanes(&plan->kept) * space_lanes(&plan->depth);
+  const int64_t budget = op == OP_CONV || op == OP_WINDOW ? 300 : 64;
+  const int64_t trips =
+      ceil_div(dim_range(space_items(&plan->depth)).max, (int64_t)plan->across * plan->splits);
+  plan->unroll = (int)max_of(min_of(power_of_two_from(32 / lanes), 8), op == OP_MATMUL ? 4 : 1);
+  if (trips <= min_of(budget / lanes, 32)) {
+    plan->unroll = (int)max_of(trips, 1);
+    return;
+  }
+  for (int at = 0; at < plan->depth.run_count && plan->across == 1; at++) {
+    const Dim row = dim_div(plan->depth.runs[at].extent, dim_of(plan->depth.runs[at].tile));
+    if (dim_is(row, 1)) continue;
+    if (dim_is_constant(row) && row.offset > 1 && row.offset <= min_of(budget / lanes, 16))
+      plan->unroll = (int)row.offset;
+    break;
+  }
+}
+
+static void offer_plan(const Site *site, Tactics *tactics, int first, ReducePlan plan, int64_t share,
+                       double efficiency) {
+  divide_work(site, &plan, share);
+  choose_unroll(site, &plan);
+  const char *split = plan.splits > 1 ? arena_format(site->arena, ", split %d ways", plan.splits) : "";
+  const char *name = arena_format(site->arena, "%d results to %d thread%s%s", space_lanes(&plan.kept),
+                                  plan.across, plan.across > 1 ? "s" : "", split);
+  for (int k = first; k < tactics->count; k++)
+    if (!strcmp(tactics->items[k].name, name)) return;
+  const int launches = plan.splits > 1 ? reductions_of(site).count + 1 : 1;
+  offer(site, tactics, name, estimate_seconds(site, 1, efficiency) + (launches - 1) * 1e-8, &plan,
+        sizeof plan);
+}
+
+void reduce_propose(const Site *site, Tactics *tactics) {
+  const Node *anchor = site->units->anchor;
+  const int first = tactics->count;
+  if (!anchor || (is_product(anchor) && !product_is_slim(anchor))) return;
+  if (anchor->op == OP_REDUCE || anchor->op == OP_MATMUL) {
+    const ReducePlan plan = lay_out(site, true);
+    const double efficiency = anchor->op == OP_REDUCE ? 0.8 : 0.4;
+    offer_plan(site, tactics, first, plan, 4, efficiency);
+    offer_plan(site, tactics, first, plan, 1, efficiency * 0.95);
+    offer_plan(site, tactics, first, plan, 16, efficiency * 0.9);
+  } else if (anchor->op == OP_WINDOW || anchor->op == OP_CONV) {
+    const ReducePlan tiled = lay_out(site, true), plain = lay_out(site, false);
+    const bool many = dim_optimum(space_items(&tiled.kept)) * 4 >= busy_threads(site);
+    const double efficiency = anchor->op == OP_WINDOW ? 0.8 : 0.4;
+    offer_plan(site, tactics, first, many ? tiled : plain, 64, efficiency);
+    offer_plan(site, tactics, first, many ? plain : tiled, 64, efficiency * 0.95);
+    offer_plan(site, tactics, first, plain, 9, efficiency * 0.9);
+  }
+}

@@ -1,0 +1,194 @@
+/* Deals the elements of a shape out to threads. */
+#include "tactics/general/space.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { BRAID = 8, SHORT_AXIS = 8 };
+
+static bool comes_before(int64_t stride, int64_t other) { return stride && (!other || stride < other); }
+
+Space space_create(const Shape *shape, const int64_t *strides) {
+  Space space = {.shape = shape_settle(shape)};
+  for (int axis = shape->rank - 1; axis >= 0; axis--) {
+    if (dim_is(space.shape.dims[axis], 1)) continue;
+    int at = space.run_count++;
+    for (; at > 0 && comes_before(strides[axis], strides[space.runs[at - 1].axes[0]]); at--)
+      space.runs[at] = space.runs[at - 1];
+    space.runs[at] = (Run){{axis}, 1, space.shape.dims[axis], 1};
+  }
+  return space;
+}
+
+static Run remove_run(Space *space, int at) {
+  const Run run = space->runs[at];
+  memmove(&space->runs[at], &space->runs[at + 1], (size_t)(--space->run_count - at) * sizeof run);
+  return run;
+}
+
+/* The untiled run of just this axis; -1 if there is none. */
+static int plain_run(const Space *space, int axis) {
+  for (int at = 0; at < space->run_count; at++)
+    if (space->runs[at].axes[0] == axis && space->runs[at].axis_count == 1 && space->runs[at].tile == 1)
+      return at;
+  return -1;
+}
+
+static bool grow_run(Space *space, int at, const int64_t *strides, int spared) {
+  Run *run = &space->runs[at];
+  for (int axis = 0; axis < space->shape.rank; axis++) {
+    if (axis == spared || plain_run(space, axis) <= at) continue;
+    if (strides[axis] != strides[run->axes[0]] * dim_optimum(run->extent)) continue;
+    run->extent = dim_mul(run->extent, remove_run(space, plain_run(space, axis)).extent);
+    run->axes[run->axis_count++] = axis;
+    return true;
+  }
+  return false;
+}
+
+void space_vectorise(Space *space, int at, int width, const int64_t *strides, int spared) {
+  if (at >= space->run_count) return;
+  Run *run = &space->runs[at];
+  while (!dim_divisible(run->extent, width) && grow_run(space, at, strides, spared)) continue;
+  if (dim_is_constant(run->extent) && run->extent.offset <= SHORT_AXIS && run->extent.offset % width)
+    run->tile = (int)run->extent.offset;
+  else
+    for (run->tile = width; !dim_divisible(run->extent, run->tile);) run->tile /= 2;
+}
+
+void space_tile(Space *space, int axis, int most) {
+  const int at = plain_run(space, axis);
+  if (at < 0) return;
+  Run *run = &space->runs[at];
+  for (run->tile = (int)max_of(most, 1); !dim_divisible(run->extent, run->tile);) run->tile--;
+}
+
+static Dim run_items(const Run *run) { return dim_div(run->extent, dim_of(run->tile)); }
+
+void space_cross(Space *space, int axis, int width, const int64_t *strides) {
+  const int at = plain_run(space, axis);
+  if (at < 1) return;
+  const Run crosswise = space->runs[at];
+  memmove(&space->runs[2], &space->runs[1], (size_t)(at - 1) * sizeof crosswise);
+  space->runs[1] = crosswise;
+  space_vectorise(space, 1, width, strides, NO_AXIS);
+  const int braid = space->runs->tile == 1 ? 2 * BRAID : BRAID;
+  if (dim_optimum(run_items(space->runs)) >= 2 * braid && dim_optimum(run_items(&space->runs[1])) > 1)
+    space->braid = braid;
+}
+
+/* The digits of an item's number, most significant first: one for each run, and a braid's in between. */
+static int digit_sizes(const Space *space, Dim *sizes) {
+  int count = 0;
+  for (int at = space->run_count - 1; at >= 0; at--) {
+    if (at == 1 && space->braid) sizes[count++] = dim_ceil_div(run_items(space->runs), dim_of(space->braid));
+    sizes[count++] = at == 0 && space->braid ? dim_of(space->braid) : run_items(&space->runs[at]);
+  }
+  return count;
+}
+
+Dim space_items(const Space *space) {
+  Dim sizes[MAX_RANK + 1], items = dim_of(1);
+  for (int k = digit_sizes(space, sizes) - 1; k >= 0; k--) items = dim_mul(items, sizes[k]);
+  return items;
+}
+
+int space_lanes(const Space *space) {
+  int lanes = 1;
+  for (int at = 0; at < space->run_count; at++) lanes *= space->runs[at].tile;
+  return lanes;
+}
+
+Dim space_index(const Space *space, Dim item, int lane, Dim *index) {
+  Dim sizes[MAX_RANK + 1], digits[MAX_RANK + 1] = {0}, exists = dim_of(1);
+  const int count = digit_sizes(space, sizes);
+  for (int k = 0; k < count; k++) {
+    digits[k] = k == count - 1 ? item : dim_mod(item, sizes[count - 1 - k]);
+    item = dim_div(item, sizes[count - 1 - k]);
+  }
+  if (space->braid) {
+    digits[0] = dim_add(digits[0], dim_times(digits[2], space->braid));
+    exists = dim_less(digits[0], run_items(space->runs));
+    memmove(&digits[2], &digits[3], (size_t)(count - 3) * sizeof *digits);
+  }
+  for (int axis = 0; axis < space->shape.rank; axis++) index[axis] = dim_of(0);
+  for (int at = 0; at < space->run_count; at++) {
+    const Run *run = &space->runs[at];
+    Dim position = dim_plus(dim_times(digits[at], run->tile), lane % run->tile);
+    lane /= run->tile;
+    for (int k = 0; k < run->axis_count; k++) {
+      const Dim size = space->shape.dims[run->axes[k]];
+      index[run->axes[k]] = k == run->axis_count - 1 ? position : dim_mod(position, size);
+      position = dim_div(position, size);
+    }
+  }
+  return exists;
+}
+
+/* ---- Streams ---- */
+
+Probe probe_create(const Site *site) {
+  Recipe *recipe = NEW(site->arena, Recipe, 1);
+  recipe->arena = site->arena;
+  return (Probe){.arena = site->arena,
+                 .formula = formula_create(recipe_launch(recipe, ""), site, 1),
+                 .dims = site_result(site)->graph->dims};
+}
+
+const Dim *probe_add_axes(Probe *probe, const Shape *shape) {
+  for (int k = 0; k < shape->rank; k++, probe->count++) {
+    const Dim extent = probe->extents[probe->count] = dim_settle(shape->dims[k]);
+    probe->indices[probe->count] =
+        dim_index(probe->dims, arena_format(probe->arena, "i%d", probe->count), extent);
+  }
+  return &probe->indices[probe->count - shape->rank];
+}
+
+Streams probe_streams(const Probe *probe) {
+  Streams streams = {0};
+  const Reads reads = formula_reads(probe->formula);
+  EACH(read, reads) {
+    Stream stream = {.bytes = size_of(read->type), .element_bytes = size_of(read->type)};
+    for (int k = 0; k < probe->count; k++) {
+      const Dim next = dim_substitute(read->offset, probe->indices[k], dim_of(1));
+      stream.strides[k] = llabs(dim_optimum(next) - dim_optimum(read->offset));
+      if (stream.strides[k]) stream.bytes *= (double)dim_optimum(probe->extents[k]);
+    }
+    PUSH(probe->arena, streams, stream);
+  }
+  return streams;
+}
+
+Stream stream_of_value(const Value *value) {
+  Stream stream = {.element_bytes = size_of(value->type)};
+  stream.bytes = (double)dim_optimum(shape_elements(&value->shape)) * stream.element_bytes;
+  for (int k = 0; k < value->shape.rank; k++)
+    if (!dim_is(dim_settle(value->shape.dims[k]), 1))
+      stream.strides[k] = llabs(dim_optimum(value->layout.strides[k]));
+  return stream;
+}
+
+int shortest_stride(const int64_t *strides, int count) {
+  int best = NO_AXIS;
+  for (int k = count - 1; k >= 0; k--)
+    if (comes_before(strides[k], best == NO_AXIS ? 0 : strides[best])) best = k;
+  return best;
+}
+
+const Stream *heaviest_stream(const Streams *streams) {
+  const Stream *heaviest = streams->items;
+  EACH(stream, *streams)
+    if (stream->bytes > heaviest->bytes) heaviest = stream;
+  return heaviest;
+}
+
+int vector_width(const Streams *streams) {
+  const double least = heaviest_stream(streams)->bytes / 8;
+  int64_t narrowest = 8, widest = 1;
+  EACH(stream, *streams) {
+    if (stream->bytes < least) continue;
+    narrowest = min_of(narrowest, stream->element_bytes);
+    widest = max_of(widest, stream->element_bytes);
+  }
+  return (int)min_of(16 / narrowest, 32 / widest);
+}
