@@ -1,0 +1,64 @@
+/* What passes between a kernel compiled for the host and the emulated machine. Both C and C++ read this. */
+#pragma once
+
+typedef struct Index3 {
+  unsigned x, y, z;
+} Index3;
+
+/* A module exports one of these, as emulated_kernel. */
+typedef struct EmulatedKernel {
+  void (*enter)(const void *parameters);
+  int parameter_bytes;
+  int max_threads, min_blocks, cluster;
+  int sm;
+  const char *name;
+  const char *image_start, *image_end;
+} EmulatedKernel;
+
+/* A tensor copy's operands. */
+typedef struct TensorCopy {
+  const void *map;
+  unsigned shared, barrier;
+  int rank, at[5];
+  int im2col, tap[3];
+} TensorCopy;
+
+char *emulator_shared_memory(void);
+unsigned emulator_shared_address(const void *pointer);
+void emulator_trap(void);
+void emulator_wait_for_inputs(void);
+
+void emulator_sync_warp(void);
+int emulator_elect(void);
+unsigned emulator_shuffle(unsigned value, int lane);
+unsigned emulator_ballot(int vote);
+void emulator_load_matrices(unsigned *registers, int count, unsigned row, int transposed);
+void emulator_store_matrices(const unsigned *registers, int count, unsigned row, int transposed);
+void emulator_set_registers(int count, int claim);
+
+/* With `threads` 0, all that have not exited take part. */
+void emulator_named_barrier(int id, int threads, int wait);
+void emulator_cluster_arrive(void);
+void emulator_cluster_wait(void);
+unsigned emulator_cluster_address(unsigned address, unsigned rank);
+
+void emulator_barrier_init(unsigned barrier, unsigned arrivals);
+void emulator_barrier_arrive(unsigned barrier, unsigned bytes, int remote);
+void emulator_barrier_wait(unsigned barrier, unsigned parity);
+
+void emulator_async_fence(void);
+void emulator_cluster_store(unsigned remote, unsigned barrier, const void *data, unsigned bytes);
+void emulator_load_bytes(unsigned to, const void *from, unsigned barrier, unsigned bytes);
+void emulator_prefetch_bytes(const void *from, unsigned bytes);
+void emulator_prefetch_map(const void *map);
+void emulator_load_tensor(const TensorCopy *copy);
+void emulator_store_tensor(const TensorCopy *copy);
+void emulator_store_commit(void);
+void emulator_store_wait(int pending);
+
+/* A comes from `a_registers`, unless that is null. */
+void emulator_mma(float *sums, int columns, const unsigned *a_registers, unsigned long long a,
+                  unsigned long long b, int accumulate);
+void emulator_mma_fence(void);
+void emulator_mma_commit(void);
+void emulator_mma_wait(int pending);

@@ -1,0 +1,38 @@
+// The host version of kernels/ptx/common.cuh.
+#pragma once
+
+#define KERNEL(THREADS, BLOCKS) CLUSTER_KERNEL(THREADS, BLOCKS, 1)
+#define CLUSTER_KERNEL(THREADS, BLOCKS, CLUSTER)                                                             \
+  static void kernel(const Params p);                                                                        \
+  static void enter_kernel(const void *bytes) { kernel(*(const Params *)bytes); }                            \
+  extern "C" const EmulatedKernel emulated_kernel = {enter_kernel,  sizeof(Params), THREADS,                 \
+                                                     BLOCKS,        CLUSTER,        __CUDA_ARCH__ / 10,      \
+                                                     EMULATED_NAME, __ehdr_start,   _end};                   \
+  static void kernel(const Params p)
+
+FN char *shared_memory() { return emulator_shared_memory(); }
+
+FN void sync_block() { __syncthreads(); }
+FN void sync_warp() { __syncwarp(); }
+
+FN u32 shuffle(u32 value, int lane) { return emulator_shuffle(value, lane); }
+FN u32 shuffle_xor(u32 value, int mask) {
+  return emulator_shuffle(value,
+                          (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) ^ mask);
+}
+FN u32 ballot(bool vote) { return emulator_ballot(vote); }
+
+// The emulator holds every kernel to what would be safe had this been its predecessor's first instruction.
+FN void start_next_kernel() {}
+FN void wait_for_inputs() { emulator_wait_for_inputs(); }
+
+FN float widen(f16 value) { return __builtin_bit_cast(_Float16, value.bits); }
+FN f16 to_f16(float value) { return {__builtin_bit_cast(u16, (_Float16)value)}; }
+FN u32 pack_f16(float low, float high) { return to_f16(low).bits | (u32)to_f16(high).bits << 16; }
+
+FN float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+FN float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
+FN float flush_subnormal(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
+FN float fast_exp2(float x) { return flush_subnormal(exp2f(x)); }
+FN float fast_reciprocal(float x) { return flush_subnormal(1 / flush_subnormal(x)); }
