@@ -3,6 +3,13 @@
 
 FN u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
+// True in one lane, always the same, of a converged warp. The compiler then keeps copies' operands uniform.
+FN bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // ---- Named barriers (1 to 15) and registers ----
 
 FN void sync_threads(int id, int threads) {
@@ -70,9 +77,6 @@ FN void cluster_store(u32 remote, u32 remote_barrier, float a, float b, float c,
 FN void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 FN void prefetch_map(const TensorMap &map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-FN void prefetch_tile(const TensorMap &map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y));
-}
 // Into L2; address and size are multiples of 16.
 FN void prefetch_bytes(const void *from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -85,6 +89,13 @@ FN void load_bytes(u32 to, const void *from, u32 barrier, u32 bytes) {
       "l"(from), "r"(barrier), "r"(bytes)
       : "memory");
 }
+// To the same address and barrier in each block of the cluster whose bit is set.
+FN void multicast_bytes(u32 to, const void *from, u32 barrier, u32 bytes, u16 blocks) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1], %3, [%2], %4;" ::"r"(to),
+               "l"(from), "r"(barrier), "r"(bytes), "h"(blocks)
+               : "memory");
+}
 FN void load_tile(u32 to, const TensorMap &map, u32 barrier, int x, int y) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4}], [%2];" ::"r"(to),
@@ -96,14 +107,6 @@ FN void load_tile(u32 to, const TensorMap &map, u32 barrier, int x, int y, int z
                " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
                "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
                : "memory");
-}
-// To the same address and barrier in each block of the cluster whose bit is set.
-FN void multicast_tile(u32 to, const TensorMap &map, u32 barrier, u16 blocks, int x, int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(to),
-      "l"(&map), "r"(barrier), "r"(x), "r"(y), "h"(blocks)
-      : "memory");
 }
 // The pixels under one filter tap, for windows that start at (x, y) of `image` and walk on from there.
 FN void load_im2col(u32 to, const TensorMap &map, u32 barrier, int channel, int x, int y, int image,

@@ -45,3 +45,7 @@ typedef struct Work {
   Dim flops, bytes;
 } Work;
 Work site_work(const Site *site, int count);
+
+/* Whether a node is in the first `count` units, and whether nothing outside them reads a value. */
+bool site_holds(const Site *site, int count, const Node *node);
+bool site_keeps(const Site *site, int count, const Value *value);

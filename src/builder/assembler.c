@@ -1,0 +1,165 @@
+#include "builder/assembler.h"
+
+typedef struct Assembly {
+  Assembler *assembler;
+  Arena *arena;
+  Schedule schedule;
+  Table buffers; /* by owner or packed constant */
+} Assembly;
+
+void append_launches(Arena *arena, Steps *steps, const Candidate *candidate, const int *buffers,
+                     const int *kernels, const DeviceInfo *device) {
+  for (int i = 0; i < candidate->recipe.launches.count; i++) {
+    Step step = candidate->recipe.launches.items[i]->step;
+    step.kernel = kernels[i];
+    step.overlaps = device->sm >= 90;
+    step.arguments.capacity = step.arguments.count;
+    step.arguments.items =
+        arena_copy(arena, step.arguments.items, (size_t)step.arguments.count * sizeof(Argument));
+    EACH(argument, step.arguments)
+      if (argument->kind == ARGUMENT_POINTER || argument->kind == ARGUMENT_TENSOR_MAP)
+        argument->address.buffer = buffers[argument->address.buffer];
+    PUSH(arena, *steps, step);
+  }
+}
+
+/* The table's number for a key. A new key gets `next`. */
+static int number_of(Table *table, const void *key, size_t key_bytes, int next) {
+  int **number = (int **)table_slot(table, key, key_bytes);
+  if (!*number) *number = arena_copy(table->arena, &next, sizeof next);
+  return **number;
+}
+
+static int port_of(const Graph *graph, const Value *owner) {
+  for (int i = 0; i < graph->inputs.count; i++)
+    if (graph->inputs.items[i].value == owner) return i;
+  for (int i = 0; i < graph->outputs.count; i++)
+    if (graph->outputs.items[i].value == owner) return graph->inputs.count + i;
+  return -1;
+}
+
+static int buffer_of(Assembly *assembly, const Memory *memory) {
+  Plan *plan = assembly->assembler->plan;
+  const int next = assembly->schedule.buffers.count;
+  const void *identity = memory->owner ? memory->owner : memory->packed;
+  const int index = identity ? number_of(&assembly->buffers, &identity, sizeof identity, next) : next;
+  if (index < next) return index;
+
+  Buffer buffer = {.kind = BUFFER_SCRATCH, .bytes = memory->bytes};
+  const Bytes constant = {memory_constant(memory), (size_t)memory->bytes};
+  const int port = port_of(assembly->assembler->graph, memory->owner);
+  if (constant.data) {
+    buffer.kind = BUFFER_CONSTANT;
+    buffer.index =
+        number_of(&assembly->assembler->constants, &constant, sizeof constant, plan->constants.count);
+    if (buffer.index == plan->constants.count) PUSH(assembly->arena, plan->constants, constant);
+  } else if (port >= 0) {
+    buffer.kind = BUFFER_TENSOR;
+    buffer.index = port;
+  }
+  PUSH(assembly->arena, assembly->schedule.buffers, buffer);
+  return index;
+}
+
+static Address address_of(Assembly *assembly, const Value *value) {
+  Recipe recipe = {.arena = assembly->arena};
+  Address address = recipe_value(&recipe, value);
+  address.buffer = buffer_of(assembly, &recipe.memories.items[address.buffer]);
+  return address;
+}
+
+static void add_chosen(Assembly *assembly, Steps *steps, const Place *place) {
+  Arena *arena = assembly->arena;
+  Plan *plan = assembly->assembler->plan;
+  const Candidate *chosen = place->chosen;
+  const int launch_count = chosen->recipe.launches.count, first = steps->count;
+  int *buffers = NEW(arena, int, chosen->recipe.memories.count), *kernels = NEW(arena, int, launch_count);
+  for (int i = 0; i < chosen->recipe.memories.count; i++)
+    buffers[i] = buffer_of(assembly, &chosen->recipe.memories.items[i]);
+  for (int i = 0; i < launch_count; i++) {
+    Kernel *kernel = chosen->kernels[i];
+    if (!kernel->in_plan) {
+      PUSH(arena, plan->kernels, (PlanKernel){kernel->cubin, kernel->shared_bytes});
+      kernel->in_plan = plan->kernels.count;
+    }
+    kernels[i] = kernel->in_plan - 1;
+  }
+  append_launches(arena, steps, chosen, buffers, kernels, place->site.device);
+
+  const Work work = site_work(&place->site, chosen->tactic.unit_count);
+  for (int i = first; i < steps->count; i++) {
+    Step *step = &steps->items[i];
+    step->nodes = candidate_nodes(place, chosen);
+    step->tactic = arena_format(arena, "%s %s", chosen->tactic.family->name, chosen->tactic.name);
+    if (i == first) step->flops = work.flops, step->bytes = work.bytes;
+  }
+}
+
+static Step host_step(StepKind kind, const Node *node, const char *what) {
+  return (Step){.kind = kind, .nodes = node->origin ? node->origin : "", .tactic = what};
+}
+
+static void set_size(Assembly *assembly, Steps *steps, const Node *node, Dim symbol, Dim number) {
+  Step step = host_step(STEP_SET_SIZE, node, "set a size");
+  step.symbol = dim_as_symbol(symbol)->id;
+  step.number = number;
+  PUSH(assembly->arena, *steps, step);
+}
+
+static void add_region(Assembly *assembly, Steps *steps, const Region *region);
+
+static void add_body(Assembly *assembly, Steps *steps, const Place *place, const Node *node, int which) {
+  add_region(assembly, steps, place->bodies[which]);
+  add_region(assembly, steps, place->ends[which]);
+  for (int i = 0; node->op == OP_IF && i < node->outputs.count; i++) {
+    const Shape *whole = &node->outputs.items[i]->shape;
+    const Shape *mine = &node->control.bodies[which]->outputs.items[i].value->shape;
+    for (int axis = 0; axis < whole->rank; axis++)
+      if (!dim_same(whole->dims[axis], mine->dims[axis]))
+        set_size(assembly, steps, node, whole->dims[axis], mine->dims[axis]);
+  }
+  steps_chain(assembly->arena, steps);
+}
+
+static void add_control(Assembly *assembly, Steps *steps, const Place *place, const Node *node) {
+  const Control *control = &node->control;
+  Step step = node->op == OP_IF ? host_step(STEP_IF, node, "if") : host_step(STEP_LOOP, node, "loop");
+  add_region(assembly, steps, place->before);
+  step.address = address_of(assembly, node->op == OP_IF ? node_input(node, 0)
+                                                        : control->bodies[0]->inputs.items[0].value);
+  if (node->op == OP_LOOP) {
+    step.symbol = dim_as_symbol(control->counter)->id;
+    step.number = control->limit;
+    step.conditional = loop_is_conditional(node);
+  }
+  for (int which = 0; which < node_body_count(node); which++)
+    add_body(assembly, &step.bodies[which], place, node, which);
+  PUSH(assembly->arena, *steps, step);
+  if (step.conditional) set_size(assembly, steps, node, control->trips, control->counter);
+  add_region(assembly, steps, place->after);
+}
+
+static void add_region(Assembly *assembly, Steps *steps, const Region *region) {
+  for (const Place *place = region->places; place < region->places + region->count; place++) {
+    const Node *node = place->site.units->nodes.items[0];
+    if (place->chosen) {
+      add_chosen(assembly, steps, place);
+    } else if (node_body_count(node)) {
+      add_control(assembly, steps, place, node);
+    } else if (node->op == OP_READ_SIZE) {
+      Step step = host_step(STEP_READ_SIZE, node, "read a size");
+      step.symbol = dim_as_symbol(node->symbol)->id;
+      step.address = address_of(assembly, node_input(node, 0));
+      PUSH(assembly->arena, *steps, step);
+    }
+  }
+}
+
+void assemble_schedule(Assembler *assembler, const Region *region, Range *ranges) {
+  Arena *arena = assembler->graph->arena;
+  Assembly assembly = {assembler, arena, {.ranges = ranges}, {.arena = arena}};
+  add_region(&assembly, &assembly.schedule.steps, region);
+  steps_chain(arena, &assembly.schedule.steps);
+  schedule_place_buffers(arena, &assembly.schedule);
+  PUSH(arena, assembler->plan->schedules, assembly.schedule);
+}

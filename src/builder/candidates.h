@@ -1,0 +1,56 @@
+/* The ways to run a graph in one bucket: at each unit, the tactics that start there, written out. */
+#pragma once
+
+#include "builder/kernels.h"
+#include "tactics/family.h"
+
+typedef struct Candidate {
+  Tactic tactic;
+  Recipe recipe;
+  Kernel **kernels; /* for each launch */
+  Hash key;         /* equal where two candidates do the same work in the same way */
+  double seconds;   /* estimated until it is timed; infinite if it must not be used */
+} Candidate;
+
+typedef struct Region Region;
+
+typedef struct Place {
+  Site site;
+  ARRAY(Candidate *) candidates; /* none for control flow */
+  Candidate *reference;          /* the plain way to run this one unit; not always among the candidates */
+  bool contested;                /* more than one way covers it */
+  Candidate *chosen;             /* NULL where an earlier place's choice covers it */
+
+  /* Control flow: the bodies, and the copies that come before them, end each of them, and follow them. */
+  Region *before, *bodies[2], *ends[2], *after;
+} Place;
+
+/* Units that run in order. */
+struct Region {
+  Place *places;
+  int count;
+};
+
+typedef struct Search {
+  Arena *arena;
+  Kernels *kernels;
+  Pantry *pantry;
+  const kiln_build_options *options;
+  bool timed;
+  ARRAY(Region *) regions; /* all of them, bodies and copies included */
+} Search;
+
+Region *region_of_graph(Search *search, const Graph *graph);
+
+/* Sets `chosen` to the cheapest run of candidates that covers each unit once. */
+void region_choose(Region *region);
+
+void candidate_want(Kernels *kernels, const Candidate *candidate);
+
+/* The ONNX nodes that a candidate runs. */
+const char *candidate_nodes(const Place *place, const Candidate *candidate);
+
+/* Whether anything but its limit can end a loop. */
+static inline bool loop_is_conditional(const Node *loop) {
+  return !dim_same(loop->control.trips, loop->control.limit);
+}

@@ -1,0 +1,49 @@
+#include "builder/planner.h"
+
+#include "builder/assembler.h"
+#include "builder/buckets.h"
+#include "builder/tuner.h"
+#include "passes/passes.h"
+
+static Region *choose_kernels(Search *search, const Graph *graph) {
+  Region *whole = region_of_graph(search, graph);
+  if (search->timed) tune(search, graph->dims);
+  EACH(region, search->regions) {
+    region_choose(*region);
+    for (const Place *place = (*region)->places; place < (*region)->places + (*region)->count; place++)
+      if (place->chosen) candidate_want(search->kernels, place->chosen);
+  }
+  return whole;
+}
+
+Plan *plan_graph(Graph *graph, const Signature *signature, const Gpu *gpu, Cache *cache,
+                 const kiln_build_options *options) {
+  Arena *arena = graph->arena;
+  if (options->precision == KILN_FP16) pass_narrow_precision(graph, KILN_FLOAT16);
+  pass_assign_layouts(graph);
+
+  Plan *plan = NEW(arena, Plan, 1);
+  *plan = (Plan){.signature = *signature, .device_name = gpu->info.name, .sm = gpu->info.sm};
+  Kernels *kernels = kernels_create(arena, gpu, cache, options);
+  Pantry pantry = {arena, {.arena = arena}};
+  const Bucket whole = bucket_of_whole(arena, graph->dims);
+  const Buckets buckets = buckets_cut(arena, graph->dims);
+  Region **regions = NEW(arena, Region *, buckets.count);
+  for (int i = 0; i < buckets.count; i++) {
+    bucket_enter(&buckets.items[i], graph->dims);
+    if (!bucket_is_possible(graph->dims)) continue;
+    /* Kernels trust the checks, so they cannot be tried at sizes that break one. */
+    const bool timed = options->search != KILN_SEARCH_HEURISTIC && bucket_optimum_is_valid(graph->dims);
+    regions[i] = choose_kernels(&(Search){arena, kernels, &pantry, options, .timed = timed}, graph);
+  }
+  kernels_compile(kernels);
+
+  Assembler assembler = {graph, plan, {.arena = arena}};
+  for (int i = 0; i < buckets.count; i++) {
+    bucket_enter(&buckets.items[i], graph->dims);
+    if (regions[i]) assemble_schedule(&assembler, regions[i], buckets.items[i].ranges);
+  }
+  bucket_enter(&whole, graph->dims);
+  plan_verify(plan);
+  return plan;
+}

@@ -1,0 +1,16 @@
+/* Questions about where a value's elements lie. */
+#pragma once
+
+#include "ir/graph.h"
+
+/* Wide loads and tensor maps need rows that start on multiples of this. */
+enum { ROW_ALIGNMENT = 16 };
+
+/* Strides that show the same memory in another shape, if there are any. */
+bool strides_reshaped(const Shape *from, const Dim *strides, const Shape *to, Dim *reshaped);
+
+/* Whether `axis` is contiguous, and every row along it is aligned and lies forwards of the one before. */
+bool layout_has_aligned_rows(const Value *value, int axis);
+
+/* Whether the aligned rows along `axis` are also evenly spaced, as a matrix's; `pitch` is in elements. */
+bool layout_is_matrix(const Value *value, int axis, Dim *pitch);

@@ -1,0 +1,245 @@
+/* Decides where every value lies. Backwards from ports and concatenations, values are placed where they are
+ * wanted; forwards, views become strides and all else gets a buffer of its own. */
+#include "ir/layout.h"
+#include "ir/ops.h"
+#include "passes/passes.h"
+
+typedef struct Wish {
+  bool from_conv, to_conv; /* either makes it channels-last */
+  bool to_matmul;
+  bool placed; /* inside the result of the node that reads it */
+} Wish;
+
+typedef struct Placer {
+  Wish *wishes; /* by value id; the copies made here have none */
+  int wish_count;
+  Wish none;
+} Placer;
+
+static Wish *wish_of(Placer *placer, const Value *value) {
+  placer->none = (Wish){0};
+  return value->id < placer->wish_count ? &placer->wishes[value->id] : &placer->none;
+}
+
+/* Only tensor cores need padded rows, and they take narrow floats. */
+static bool suits_tensor_cores(const Value *value) {
+  return type_is_float(value->type) && kiln_type_size(value->type) <= 2;
+}
+
+/* A buffer of its own, with `inner` contiguous and the other axes in order. */
+static void own_buffer(Value *value, int inner, bool padded) {
+  Layout *layout = &value->layout;
+  *layout = (Layout){.owner = value, .elements = dim_of(1)};
+  if (inner >= 0) {
+    const int64_t multiple = padded ? ROW_ALIGNMENT / (int64_t)kiln_type_size(value->type) : 1;
+    layout->strides[inner] = dim_of(1);
+    layout->elements = dim_times(dim_ceil_div(value->shape.dims[inner], dim_of(multiple)), multiple);
+  }
+  for (int axis = value->shape.rank - 1; axis >= 0; axis--) {
+    if (axis == inner) continue;
+    layout->strides[axis] = layout->elements;
+    layout->elements = dim_mul(layout->elements, value->shape.dims[axis]);
+  }
+}
+
+static void own_dense(Value *value) { own_buffer(value, value->shape.rank - 1, false); }
+
+static void own_as_wished(Placer *placer, Value *value) {
+  const Wish *wish = wish_of(placer, value);
+  const bool channels_last = !wish->to_matmul && (wish->from_conv || wish->to_conv);
+  own_buffer(value, channels_last ? 1 : value->shape.rank - 1,
+             suits_tensor_cores(value) && (channels_last || wish->to_matmul));
+}
+
+/* ---- Wishes ---- */
+
+static bool keeps_axes(const Node *node) {
+  if (node->op != OP_VIEW)
+    return node->op == OP_MAP || node->op == OP_WINDOW || node->op == OP_CONCAT || node->op == OP_PAD ||
+           node->op == OP_REDUCE || node->op == OP_GATHER;
+  for (int axis = 0; axis < node_input(node, 0)->shape.rank; axis++)
+    if (node->view[axis].axis != axis && node->view[axis].axis != NO_AXIS) return false;
+  return true;
+}
+
+static void gather_wishes(Placer *placer, const Graph *graph) {
+  EACH(at, graph->nodes) {
+    const Value *result = node_output(*at);
+    bool from_conv = (*at)->op == OP_CONV;
+    if (keeps_axes(*at))
+      EACH(input, (*at)->inputs)
+        from_conv |= (*input)->shape.rank == result->shape.rank && wish_of(placer, *input)->from_conv;
+    wish_of(placer, result)->from_conv = from_conv;
+  }
+  for (int i = graph->nodes.count - 1; i >= 0; i--) {
+    const Node *node = graph->nodes.items[i];
+    const Value *result = node_output(node);
+    if (node->op == OP_CONV) wish_of(placer, node_input(node, 0))->to_conv = true;
+    if (node->op == OP_MATMUL) wish_of(placer, node_input(node, 0))->to_matmul = true;
+    if (keeps_axes(node) && wish_of(placer, result)->to_conv)
+      EACH(input, node->inputs)
+        if ((*input)->shape.rank == result->shape.rank) wish_of(placer, *input)->to_conv = true;
+  }
+}
+
+/* ---- Placing backwards ---- */
+
+static bool is_transpose(const Node *node) {
+  if (node->op != OP_VIEW || node_input(node, 0)->shape.rank != node_output(node)->shape.rank) return false;
+  for (int axis = 0; axis < node_input(node, 0)->shape.rank; axis++) {
+    const ViewAxis *view = &node->view[axis];
+    if (view->axis == NO_AXIS || view->step != 1 || !dim_is(view->start, 0) ||
+        !dim_same(node_input(node, 0)->shape.dims[axis], node_output(node)->shape.dims[view->axis]))
+      return false;
+  }
+  return true;
+}
+
+/* A size that depends on data may not be known yet when the part is computed. */
+static bool can_place(const Value *part, const Value *whole) {
+  return part->producer && !part->layout.owner && !node_body_count(part->producer) &&
+         part->type == whole->type && !dim_depends_on_data(shape_elements(&whole->shape));
+}
+
+static void place_operand(Placer *placer, const Node *node) {
+  Value *operand = node_input(node, 0), *result = node_output(node);
+  if (!result->layout.owner || !can_place(operand, result) || value_only_user(operand) != node) return;
+  Layout layout = result->layout;
+  if (is_transpose(node))
+    for (int axis = 0; axis < operand->shape.rank; axis++)
+      layout.strides[axis] = result->layout.strides[node->view[axis].axis];
+  else if (node->op != OP_RESHAPE ||
+           !strides_reshaped(&result->shape, result->layout.strides, &operand->shape, layout.strides))
+    return;
+  operand->layout = layout;
+  wish_of(placer, result)->placed = true;
+}
+
+/* Every part but one must be born in place; otherwise one kernel for the whole is cheaper than the copies. */
+static void place_parts(Placer *placer, const Node *node) {
+  Value *whole = node_output(node);
+  if (dim_depends_on_data(shape_elements(&whole->shape))) return;
+  int copies = 0;
+  EACH(part, node->inputs)
+    copies +=
+        !can_place(*part, whole) || ((*part)->producer->op == OP_VIEW && !is_transpose((*part)->producer));
+  if (copies > 1) return;
+  if (!whole->layout.owner) own_as_wished(placer, whole);
+  wish_of(placer, whole)->placed = true;
+  Layout layout = whole->layout;
+  EACH(part, node->inputs) {
+    if (can_place(*part, whole)) (*part)->layout = layout;
+    layout.offset =
+        dim_add(layout.offset, dim_mul((*part)->shape.dims[node->axis], layout.strides[node->axis]));
+  }
+}
+
+/* ---- Forwards ---- */
+
+static void copy_missing_parts(Node *node) {
+  const Value *whole = node_output(node);
+  Layout layout = whole->layout;
+  EACH(part, node->inputs) {
+    if ((*part)->layout.owner != layout.owner || !dim_same((*part)->layout.offset, layout.offset)) {
+      *part = op_copy(*part);
+      (*part)->type = whole->type;
+      (*part)->layout = layout;
+    }
+    layout.offset =
+        dim_add(layout.offset, dim_mul((*part)->shape.dims[node->axis], layout.strides[node->axis]));
+  }
+}
+
+static bool alias(const Node *node) {
+  const Value *operand = node_input(node, 0);
+  Value *result = node_output(node);
+  Layout layout = {.owner = operand->layout.owner, .offset = operand->layout.offset};
+  if (operand->type != result->type) return false;
+  if (node->op == OP_RESHAPE) {
+    if (!strides_reshaped(&operand->shape, operand->layout.strides, &result->shape, layout.strides))
+      return false;
+  } else {
+    for (int axis = 0; axis < operand->shape.rank; axis++) {
+      const ViewAxis *view = &node->view[axis];
+      const Dim stride = operand->layout.strides[axis];
+      layout.offset = dim_add(layout.offset, dim_mul(view->start, stride));
+      if (view->axis != NO_AXIS)
+        layout.strides[view->axis] = dim_add(layout.strides[view->axis], dim_times(stride, view->step));
+    }
+  }
+  result->layout = layout;
+  return true;
+}
+
+static void align_for_tensor_cores(Node *node) {
+  Value *x = node_input(node, 0);
+  const int inner = node->op == OP_CONV ? 1 : x->shape.rank - 1;
+  Dim pitch;
+  if (!suits_tensor_cores(x) || !node_input(node, 1)->data) return;
+  if (node->op == OP_CONV ? layout_has_aligned_rows(x, inner) : layout_is_matrix(x, inner, &pitch)) return;
+  node->inputs.items[0] = op_copy(x);
+  own_buffer(node_input(node, 0), inner, true);
+}
+
+static void place_graph(Placer *placer, Graph *graph);
+
+/* What never changes is read where it lies. The builder copies a loop's carried values into dense inputs. */
+static void place_bodies(Placer *placer, const Node *node) {
+  const int skipped = node->op == OP_IF, first_fixed = node->op == OP_IF ? 0 : 1 + node->control.carried;
+  for (int which = 0; which < node_body_count(node); which++) {
+    Graph *body = node->control.bodies[which];
+    for (int i = first_fixed; i < body->inputs.count; i++)
+      body->inputs.items[i].value->layout = node_input(node, skipped + i)->layout;
+    place_graph(placer, body);
+  }
+}
+
+static void place_node(Placer *placer, Node *node) {
+  EACH(input, node->inputs)
+    if (!(*input)->layout.owner) own_dense(*input);
+  Value *result = node_output(node);
+  const bool is_view = node->op == OP_VIEW || node->op == OP_RESHAPE;
+  if (wish_of(placer, result)->placed) {
+    if (node->op == OP_CONCAT) copy_missing_parts(node);
+    return;
+  }
+  if (is_view && !result->layout.owner && alias(node)) return;
+  if (node->op == OP_CONV || node->op == OP_MATMUL) align_for_tensor_cores(node);
+  EACH(output, node->outputs)
+    if (!(*output)->layout.owner) node_body_count(node) ? own_dense(*output) : own_as_wished(placer, *output);
+  if ((is_view || node->op == OP_CONCAT) && result->layout.owner == node_input(node, 0)->layout.owner) {
+    /* Sharing a buffer with its operand would make this node look free. */
+    node->inputs.items[0] = op_copy(node_input(node, 0));
+    own_dense(node_input(node, 0));
+  }
+  place_bodies(placer, node);
+}
+
+static void place_graph(Placer *placer, Graph *graph) {
+  EACH(port, graph->inputs)
+    if (!port->value->layout.owner) own_dense(port->value);
+  EACH(port, graph->outputs) {
+    graph->origin = port->name;
+    if (!port->value->producer || port->value->layout.owner) port->value = op_copy(port->value);
+    own_dense(port->value);
+  }
+  gather_wishes(placer, graph);
+  const Nodes nodes = graph->nodes;
+  for (int i = nodes.count - 1; i >= 0; i--) {
+    const Node *node = nodes.items[i];
+    if (node->op == OP_CONCAT) place_parts(placer, node);
+    if (node->op == OP_VIEW || node->op == OP_RESHAPE) place_operand(placer, node);
+  }
+  graph->nodes = (Nodes){0};
+  EACH(node, nodes) {
+    graph->origin = (*node)->origin;
+    place_node(placer, *node);
+    PUSH(graph->arena, graph->nodes, *node);
+  }
+}
+
+void pass_assign_layouts(Graph *graph) {
+  const int count = graph_value_count(graph);
+  place_graph(&(Placer){.wishes = NEW(graph->arena, Wish, count), .wish_count = count}, graph);
+  graph_prune(graph);
+}

@@ -1,0 +1,117 @@
+/* Chooses the tensors that are stored narrow: the operands of products, and what follows from products by
+ * steps that cannot grow much. Squares, exponentials, sums and whatever meets a huge constant stay wide. */
+#include "base/table.h"
+#include "ir/ops.h"
+#include "passes/passes.h"
+
+#include <math.h>
+
+typedef struct Narrowing {
+  kiln_type type;
+  Table copies; /* of the values that must keep their type */
+} Narrowing;
+
+static bool is_product(const Node *node) { return node->op == OP_CONV || node->op == OP_MATMUL; }
+
+static bool only_moves(const Node *node) {
+  return node->op == OP_VIEW || node->op == OP_RESHAPE || node->op == OP_CONCAT || node->op == OP_PAD ||
+         (node->op == OP_WINDOW && node->window.combiner == COMBINE_MAX);
+}
+
+static bool fixes_types(const Node *node) {
+  return node_body_count(node) || node->op == OP_SUPPRESS || node_is_map(node, SCALAR_BITCAST);
+}
+
+static bool may_narrow(const Value *value) {
+  if (value->type != KILN_FLOAT32 || !value->producer || value->is_output || fixes_types(value->producer))
+    return false;
+  EACH(user, value->users)
+    if (fixes_types(*user)) return false;
+  return true;
+}
+
+/* Leaves room for a sum or a product with an ordinary activation. */
+static bool is_moderate(const Value *constant, kiln_type type) {
+  const int64_t count = dim_optimum(shape_elements(&constant->shape));
+  for (int64_t i = 0; i < count; i++)
+    if (!(fabs(element_as_double(constant->data, constant->type, (size_t)i)) <= sqrt(type_highest(type))))
+      return false;
+  return true;
+}
+
+static bool is_tame(const Node *node) {
+  if (node->op != OP_MAP) return only_moves(node);
+  double divisor;
+  switch (node->scalar) {
+  case SCALAR_MUL: return node_input(node, 0) != node_input(node, 1);
+  case SCALAR_DIV: return value_is_scalar(node_input(node, 1), &divisor) && fabs(divisor) >= 1;
+  case SCALAR_COPY:
+  case SCALAR_NEG:
+  case SCALAR_ABS:
+  case SCALAR_ADD:
+  case SCALAR_SUB:
+  case SCALAR_MIN:
+  case SCALAR_MAX:
+  case SCALAR_SELECT:
+  case SCALAR_SIGMOID:
+  case SCALAR_TANH:
+  case SCALAR_ERF: return true;
+  default: return false;
+  }
+}
+
+static bool follows_narrow_operands(const Node *node, kiln_type type) {
+  if (!is_tame(node)) return false;
+  bool any = false;
+  EACH(input, node->inputs) {
+    const Value *operand = *input;
+    any |= operand->type == type;
+    if (operand->type == KILN_FLOAT32 && !(operand->data && is_moderate(operand, type))) return false;
+  }
+  return any;
+}
+
+static bool read_only_narrow(const Value *value, kiln_type type) {
+  EACH(user, value->users)
+    if (!only_moves(*user) || node_output(*user)->type != type) return false;
+  return true;
+}
+
+static bool feeds_product(const Value *value) {
+  EACH(user, value->users)
+    if (is_product(*user)) return true;
+  return false;
+}
+
+static void narrow_values(Graph *graph, kiln_type type) {
+  for (int i = graph->nodes.count - 1; i >= 0; i--) {
+    Value *result = node_output(graph->nodes.items[i]);
+    if (may_narrow(result) && (feeds_product(result) || read_only_narrow(result, type))) result->type = type;
+  }
+  EACH(at, graph->nodes) {
+    Node *node = *at;
+    if (may_narrow(node_output(node)) && (is_product(node) || follows_narrow_operands(node, type)))
+      node_output(node)->type = type;
+    for (int body = 0; body < node_body_count(node); body++) narrow_values(node->control.bodies[body], type);
+  }
+}
+
+static Value *copy_wide_operands(Node *node, void *state) {
+  Narrowing *narrowing = state;
+  if (!is_product(node)) return NULL;
+  EACH(input, node->inputs) {
+    if ((*input)->type != KILN_FLOAT32 || (*input)->data) continue;
+    Value **copy = (Value **)table_slot(&narrowing->copies, &(*input)->id, sizeof(*input)->id);
+    if (!*copy) {
+      *copy = op_copy(*input);
+      (*copy)->type = narrowing->type;
+    }
+    *input = *copy;
+  }
+  return NULL;
+}
+
+void pass_narrow_precision(Graph *graph, kiln_type type) {
+  narrow_values(graph, type);
+  graph_rewrite(graph, copy_wide_operands, &(Narrowing){type, {.arena = graph->arena}});
+}
