@@ -57,6 +57,10 @@ void launch_define(Launch *launch, const char *name, const char *format, ...) {
   text_format(&launch->macros, "\n");
 }
 
+void launch_settings(Launch *launch, const Setting *settings, int count) {
+  for (int i = 0; i < count; i++) launch_define(launch, settings[i].name, "%d", settings[i].value);
+}
+
 /* Fields are laid out as the device compiler will: each at its natural alignment. */
 static void add_field(Launch *launch, Argument argument, const char *declaration) {
   static const int sizes[] = {

@@ -57,6 +57,11 @@ Address recipe_packed(Recipe *recipe, Hash key, int64_t bytes, void (*fill)(void
 Launch *recipe_launch(Recipe *recipe, const char *file);
 
 void launch_define(Launch *launch, const char *name, const char *format, ...) PRINTF_LIKE(3);
+typedef struct Setting {
+  const char *name;
+  int value;
+} Setting;
+void launch_settings(Launch *launch, const Setting *settings, int count); /* a macro for each */
 /* A size without indices: a literal if the bucket fixes it, else an argument; int if it fits, else i64. */
 const char *launch_size(Launch *launch, Dim size);
 void launch_define_size(Launch *launch, const char *name, Dim size);

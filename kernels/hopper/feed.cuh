@@ -1,0 +1,47 @@
+// Fetches the rows of a product's left operand: a matrix, or the pixels under one filter tap after another.
+//
+// A Product is generated (src/tactics/hopper/describe.c). Its depth is cut into STEPS of DEPTH channels:
+// those of its First input, then those of its Second, which is a projection shortcut.
+#pragma once
+#include "hopper/tiles.cuh"
+
+struct Pixel {
+  int x, y, image;
+};
+
+template <class Product> FN Pixel pixel_of(const Params &p, u32 row) {
+  const u32 width = Product::width(p), height = Product::height(p);
+  return {(int)(row % width), (int)(row / width % height), (int)(row / width / height)};
+}
+
+template <class Input, int DEPTH>
+FN void load_input(const Params &p, u32 to, u32 barrier, u32 step, int row, Pixel pixel) {
+  if constexpr (Input::IS_MATRIX) {
+    load_tile(to, Input::map(p), barrier, step * DEPTH, row);
+  } else {
+    const u32 blocks = Input::STEPS / (Input::TAPS_X * Input::TAPS_Y), tap = step / blocks;
+    load_im2col(to, Input::map(p), barrier, step % blocks * DEPTH,
+                pixel.x * Input::STRIDE_X - Input::pad_x(p), pixel.y * Input::STRIDE_Y - Input::pad_y(p),
+                pixel.image, tap % Input::TAPS_X * Input::DILATION_X,
+                tap / Input::TAPS_X * Input::DILATION_Y);
+  }
+}
+
+template <class Product>
+FN void load_rows(const Params &p, u32 to, u32 barrier, u32 step, int row, Pixel pixel) {
+  typedef typename Product::First First;
+  if (Product::STEPS == First::STEPS || step < First::STEPS)
+    load_input<First, Product::DEPTH>(p, to, barrier, step, row, pixel);
+  else
+    load_input<typename Product::Second, Product::DEPTH>(p, to, barrier, step - First::STEPS, row, pixel);
+}
+
+template <class Product> FN void prefetch_input_maps(const Params &p) {
+  prefetch_map(Product::First::map(p));
+  if (Product::STEPS > Product::First::STEPS) prefetch_map(Product::Second::map(p));
+}
+
+template <class Product> FN const char *weights_at(const Params &p, u32 step, u32 column) {
+  return (const char *)Product::weights(p) +
+         ((u64)step * Product::WEIGHT_ROWS + column) * (2 * Product::DEPTH);
+}

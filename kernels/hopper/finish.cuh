@@ -1,0 +1,138 @@
+// Turns sums into results: the generated epilogue, and the two ways out to memory.
+#pragma once
+#include "hopper/tiles.cuh"
+
+// Two neighbouring columns, as halves. An epilogue may load by position, so positions past the edge are
+// clamped.
+template <class Product>
+FN u32 finish_pair(const Params &p, float a, float b, u32 residual, int row, int column) {
+  row = min(row, Product::rows(p) - 1);
+  return pack_f16(Product::finish(p, a, low_half(residual), row, min(column, Product::COLUMNS - 1)),
+                  Product::finish(p, b, high_half(residual), row, min(column + 1, Product::COLUMNS - 1)));
+}
+
+// ---- Straight from registers: the least latency, and any type and layout ----
+
+template <class Product> FN bool is_inside(const Params &p, int row, int column, int tile_columns) {
+  return row < Product::rows(p) && (Product::COLUMNS % tile_columns == 0 || column < Product::COLUMNS);
+}
+
+template <class Product, int TILE_COLUMNS_> FN u32 load_residual(const Params &p, int row, int column) {
+  if constexpr (Product::HAS_RESIDUAL)
+    if (is_inside<Product>(p, row, column, TILE_COLUMNS_))
+      return *(const u32 *)Product::residual(p, row, column);
+  return 0;
+}
+
+template <class Product, int TILE_COLUMNS_>
+FN void store_pair(const Params &p, float a, float b, u32 residual, int row, int column) {
+  if (!is_inside<Product>(p, row, column, TILE_COLUMNS_)) return;
+  if constexpr (Product::STORES_PAIRS) {
+    *(u32 *)Product::result(p, row, column) = finish_pair<Product>(p, a, b, residual, row, column);
+  } else {
+    Product::store(p, Product::finish(p, a, low_half(residual), row, column), row, column);
+    if (Product::COLUMNS % 2 == 0 || column + 1 < Product::COLUMNS)
+      Product::store(p, Product::finish(p, b, high_half(residual), row, column + 1), row, column + 1);
+  }
+}
+
+// ---- Through shared memory, each warp by itself: a strip is its 16 rows by WIDTH columns ----
+
+template <class Product> FN void prefetch_output_maps(const Params &p) {
+  if constexpr (Product::IS_STORED) prefetch_map(Product::result_map(p));
+  if constexpr (Product::HAS_RESIDUAL) prefetch_map(Product::residual_map(p));
+}
+
+// Finishes strip `index` of the sums. `halves` gets it in the form of a next product's left operand.
+// `rows` are the two that this thread holds. The residual, if any, lies in the strip's memory.
+template <class Product, int WIDTH, int N>
+FN void finish_strip(const Params &p, u32 (&halves)[WIDTH / 16][4], const float (&sums)[N], int index,
+                     u32 strip, int2 rows, int column, int lane) {
+#pragma unroll
+  for (int j = 0; j < WIDTH / 16; j++) {
+    u32 residual[4] = {0, 0, 0, 0};
+    if (Product::HAS_RESIDUAL)
+      load_matrices(residual, swizzled<WIDTH>(strip + lane % 16 * (2 * WIDTH) + j * 32 + lane / 16 * 16));
+#pragma unroll
+    for (int e = 0; e < 4; e++) {
+      const int at = index * (WIDTH / 2) + 8 * j + 2 * e;
+      halves[j][e] = finish_pair<Product>(p, sums[at], sums[at + 1], residual[e], e % 2 ? rows.y : rows.x,
+                                          column + 16 * j + e / 2 * 8 + lane % 4 * 2);
+    }
+  }
+}
+
+// Afterwards the strip is ready for a tensor store by any lane.
+template <int WIDTH> FN void stage_strip(u32 strip, const u32 (&halves)[WIDTH / 16][4], int lane) {
+#pragma unroll
+  for (int j = 0; j < WIDTH / 16; j++)
+    store_matrices(swizzled<WIDTH>(strip + lane % 16 * (2 * WIDTH) + j * 32 + lane / 16 * 16), halves[j]);
+  async_fence();
+  sync_warp();
+}
+
+// A warp's strips for tiles of 16 PARTS rows by N columns. A residual is fetched into them, and so needs a
+// slot for each; otherwise fewer SLOTS take turns. `Where` says where a part lies in the tensors.
+template <class Product, int PARTS, int N, int WIDTH, int SLOTS> struct Outlet {
+  static constexpr int STRIP_BYTES = 32 * WIDTH, STRIPS = N / WIDTH, BYTES = SLOTS * STRIP_BYTES;
+  u32 memory, barrier, parity = 0, slot = 0;
+
+  __device__ Outlet(u32 memory_, u32 barrier_) : memory(memory_), barrier(barrier_) {}
+
+  template <class Where>
+  __device__ void fetch_residual(const Params &p, const Where &where, int column) const {
+    if constexpr (Product::HAS_RESIDUAL) {
+      if (elect_one()) {
+        store_wait_read<0>();
+        barrier_expect(barrier, BYTES);
+#pragma unroll
+        for (int i = 0; i < SLOTS; i++)
+          where.load(memory + i * STRIP_BYTES, Product::residual_map(p), barrier, i / STRIPS,
+                     column + i % STRIPS * WIDTH);
+      }
+      sync_warp();
+    }
+  }
+
+  template <class Where>
+  __device__ void store(const Params &p, const float (&sums)[PARTS][N / 2], const Where &where, int column,
+                        int lane) {
+    if (Product::HAS_RESIDUAL) barrier_wait(barrier, parity), parity ^= 1;
+#pragma unroll
+    for (int i = 0; i < PARTS * STRIPS; i++) {
+      const u32 strip = memory + (PARTS * STRIPS % SLOTS ? slot++ : i) % SLOTS * STRIP_BYTES;
+      const int part = i / STRIPS, at = column + i % STRIPS * WIDTH;
+      u32 halves[WIDTH / 16][4];
+      finish_strip<Product, WIDTH>(p, halves, sums[part], i % STRIPS, strip, where.rows(p, part, lane), at,
+                                   lane);
+      if (!Product::HAS_RESIDUAL) {
+        if (elect_one()) store_wait_read<SLOTS - 1>();
+        sync_warp();
+      }
+      stage_strip<WIDTH>(strip, halves, lane);
+      if (elect_one()) {
+        where.store(Product::result_map(p), strip, part, at);
+        store_commit();
+      }
+    }
+  }
+
+  // Shared memory must outlive the stores that read it; the end of the grid makes them visible.
+  __device__ void close() const {
+    if (elect_one()) store_wait_read<0>();
+  }
+};
+
+// A warp's parts in a matrix: 16 rows from `first`, and again every 64.
+struct MatrixRows {
+  int first;
+  __device__ int2 rows(const Params &, int part, int lane) const {
+    return {first + 64 * part + lane / 4, first + 64 * part + lane / 4 + 8};
+  }
+  __device__ void load(u32 to, const TensorMap &map, u32 barrier, int part, int column) const {
+    load_tile(to, map, barrier, column, first + 64 * part);
+  }
+  __device__ void store(const TensorMap &map, u32 from, int part, int column) const {
+    store_tile(map, from, column, first + 64 * part);
+  }
+};

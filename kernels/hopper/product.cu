@@ -1,0 +1,217 @@
+// Convolution and matrix product on tensor cores. One warp fetches; GROUPS warpgroups multiply and finish.
+//
+// ONE_TILE  A block takes one tile, and SPLIT blocks of a cluster share its depth. For small layers, where
+// all
+//           that counts is the time from the last kernel's end. Otherwise blocks walk over the tiles.
+// SHARERS   Blocks of a cluster that take tiles above one another, and fetch their weights once.
+// SLOTS     Strips in shared memory for each warp's results; with none they leave from registers.
+#include "hopper/feed.cuh"
+#include "hopper/finish.cuh"
+
+typedef Product0 Product;
+constexpr int DEPTH = Product::DEPTH, WARPS = 4 * GROUPS, PARTS = TILE_ROWS / 64 / GROUPS;
+constexpr int CLUSTER = SPLIT * SHARERS, COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
+constexpr int ROWS_BYTES = TILE_ROWS * DEPTH * 2, WEIGHTS_BYTES = TILE_COLUMNS * DEPTH * 2;
+constexpr int STAGE_BYTES = (ROWS_BYTES + WEIGHTS_BYTES + 1023) / 1024 * 1024;
+constexpr int FEWEST_STEPS = Product::STEPS / SPLIT, EARLY = FEWEST_STEPS < STAGES ? FEWEST_STEPS : STAGES;
+constexpr int OWNED = TILE_COLUMNS / 8 / SPLIT; // eights of columns that a block finishes
+typedef Ring<STAGES, SHARERS> Stages;
+typedef float Sums[PARTS][TILE_COLUMNS / 2];
+
+struct Block {
+  u32 stages, results, barriers; // in shared memory
+  u32 rank, first_step, end_step, tiles;
+
+  __device__ Block(const Params &p) {
+    stages = shared_address(shared_memory());
+    results = stages + STAGES * STAGE_BYTES;
+    barriers = results + RESULT_BYTES;
+    rank = blockIdx.x % CLUSTER;
+    first_step = SPLIT > 1 ? rank * Product::STEPS / SPLIT : 0;
+    end_step = SPLIT > 1 ? (rank + 1) * Product::STEPS / SPLIT : Product::STEPS;
+    tiles = (Product::rows(p) + TILE_ROWS * SHARERS - 1) / (TILE_ROWS * SHARERS) * COLUMN_TILES;
+  }
+  __device__ u32 first_tile() const { return blockIdx.x / CLUSTER; }
+  __device__ bool next_tile(u32 &tile) const { return !ONE_TILE && (tile += gridDim.x / CLUSTER) < tiles; }
+  __device__ int row(u32 tile) const { return (tile / COLUMN_TILES * SHARERS + rank % SHARERS) * TILE_ROWS; }
+  __device__ int column(u32 tile) const { return tile % COLUMN_TILES * TILE_COLUMNS; }
+  __device__ u32 warp_barrier(int warp) const { return barriers + Stages::BARRIER_BYTES + 8 * warp; }
+};
+
+FN void fetch_weights(const Params &p, const Block &block, u32 slot, u32 step, u32 tile) {
+  const u32 full = Stages(block.barriers).full(slot);
+  barrier_expect(full, ROWS_BYTES + WEIGHTS_BYTES);
+  load_weights<SHARERS>(block.stages + slot * STAGE_BYTES + ROWS_BYTES,
+                        weights_at<Product>(p, step, block.column(tile)), full, WEIGHTS_BYTES, block.rank);
+}
+
+// Weights do not depend on the kernel before, so they are fetched while it runs. Then every warp fetches a
+// share of the first rows, since one thread would take longer over it than the products do.
+FN void fill_stages(const Params &p, const Block &block, int warp) {
+  const u32 tile = block.first_tile();
+  const Pixel pixel = pixel_of<Product>(p, block.row(tile));
+  if (warp == WARPS && elect_one()) {
+    for (int slot = 0; slot < EARLY; slot++) fetch_weights(p, block, slot, block.first_step + slot, tile);
+    if (ONE_TILE)
+      for (u32 step = block.first_step + EARLY; step < block.end_step; step++)
+        prefetch_bytes(weights_at<Product>(p, step, block.column(tile)), WEIGHTS_BYTES);
+  }
+  sync_warp();
+  wait_for_inputs();
+  if (elect_one())
+#pragma unroll
+    for (int turn = 0; turn <= (EARLY - 1) / (WARPS + 1); turn++) {
+      const int slot = turn * (WARPS + 1) + WARPS - warp;
+      if (slot < EARLY)
+        load_rows<Product>(p, block.stages + slot * STAGE_BYTES, Stages(block.barriers).full(slot),
+                           block.first_step + slot, block.row(tile), pixel);
+    }
+  sync_warp();
+}
+
+FN void produce(const Params &p, const Block &block) {
+  Stages ring(block.barriers);
+  for (int slot = 0; slot < EARLY; slot++) ring.advance();
+  u32 tile = block.first_tile(), step = block.first_step + EARLY;
+  do {
+    const Pixel pixel = pixel_of<Product>(p, block.row(tile));
+    for (; step < block.end_step; step++, ring.advance()) {
+      ring.wait_empty();
+      fetch_weights(p, block, ring.slot, step, tile);
+      load_rows<Product>(p, block.stages + ring.slot * STAGE_BYTES, ring.full(ring.slot), step,
+                         block.row(tile), pixel);
+    }
+    step = 0;
+  } while (block.next_tile(tile));
+}
+
+// `meanwhile` runs once the first products are under way.
+template <class Action>
+FN void multiply(Sums &sums, const Block &block, Stages &ring, int warp, int lane, Action meanwhile) {
+  constexpr bool REFILLS = !ONE_TILE || (Product::STEPS + SPLIT - 1) / SPLIT > STAGES;
+  const u64 rows = operand<DEPTH>(block.stages + warp / 4 * (ROWS_BYTES / GROUPS));
+  const u64 weights = operand<DEPTH>(block.stages + ROWS_BYTES);
+#pragma unroll 1
+  for (u32 step = block.first_step; step < block.end_step; step++) {
+    const u32 stage = ring.slot * (STAGE_BYTES / 16);
+    ring.wait_full();
+    mma_fence();
+#pragma unroll
+    for (int k = 0; k < DEPTH / 16; k++)
+#pragma unroll
+      for (int part = 0; part < PARTS; part++)
+        mma(sums[part], rows + stage + part * 8 * DEPTH + 2 * k, weights + stage + 2 * k);
+    mma_commit();
+    if (step == block.first_step) meanwhile();
+    if (REFILLS) {
+      mma_wait<1>();
+      if (step != block.first_step) ring.release_last(lane);
+    }
+    ring.advance();
+  }
+  mma_wait<0>();
+  pin(sums);
+  if (!ONE_TILE) ring.release_last(lane);
+}
+
+// Each block receives its columns from all, and adds them in rank order: the same bits on every run.
+FN void gather_split_sums(float (&sums)[TILE_COLUMNS / 2], const Block &block) {
+  constexpr int THREADS = 32 * WARPS;
+#pragma unroll
+  for (int j = 0; j < TILE_COLUMNS / 8; j++)
+    cluster_store(
+        cluster_address(block.results + ((block.rank * OWNED + j % OWNED) * THREADS + threadIdx.x) * 16,
+                        j / OWNED),
+        cluster_address(block.warp_barrier(0), j / OWNED), sums[4 * j], sums[4 * j + 1], sums[4 * j + 2],
+        sums[4 * j + 3]);
+  barrier_wait(block.warp_barrier(0), 0);
+  const float4 *received = (const float4 *)(shared_memory() + STAGES * STAGE_BYTES) + threadIdx.x;
+#pragma unroll
+  for (int j = 0; j < OWNED; j++) {
+    float4 sum = received[j * THREADS];
+#pragma unroll
+    for (int rank = 1; rank < SPLIT; rank++) {
+      const float4 part = received[(rank * OWNED + j) * THREADS];
+      sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+    }
+    sums[4 * j] = sum.x, sums[4 * j + 1] = sum.y, sums[4 * j + 2] = sum.z, sums[4 * j + 3] = sum.w;
+  }
+}
+
+FN void start_tile(Sums &sums, const Params &p, const Block &block, u32 tile, int lane) {
+  // The bias ends in a tile's width of zeros, which is where the other ranks start from.
+  const int column = SPLIT > 1 && block.rank ? Product::WEIGHT_ROWS : block.column(tile);
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) start_sums(sums[part], Product::bias(p) + column, lane);
+  pin(sums);
+}
+
+FN void consume(const Params &p, const Block &block, int warp, int lane) {
+  Stages ring(block.barriers);
+  Sums sums;
+  u32 tile = block.first_tile();
+  start_tile(sums, p, block, tile, lane);
+  fill_stages(p, block, warp);
+#if SLOTS
+  typedef Outlet<Product, PARTS, TILE_COLUMNS, STRIP_WIDTH, SLOTS> Strips;
+  Strips outlet(block.results + warp * Strips::BYTES, block.warp_barrier(warp));
+#endif
+  for (;;) {
+    const MatrixRows where = {block.row(tile) + warp / 4 * 64 * PARTS + warp % 4 * 16};
+#if SLOTS
+    multiply(sums, block, ring, warp, lane, [&] { outlet.fetch_residual(p, where, block.column(tile)); });
+    outlet.store(p, sums, where, block.column(tile), lane);
+#else
+    const int row = where.first + lane / 4;
+    const int column = block.column(tile) + block.rank % SPLIT * OWNED * 8 + lane % 4 * 2;
+    u32 residuals[2 * OWNED];
+#pragma unroll
+    for (int j = 0; j < 2 * OWNED; j++)
+      residuals[j] = load_residual<Product, TILE_COLUMNS>(p, row + j % 2 * 8, column + j / 2 * 8);
+    multiply(sums, block, ring, warp, lane, [] {});
+    if (SPLIT > 1) gather_split_sums(sums[0], block);
+#pragma unroll
+    for (int j = 0; j < 2 * OWNED; j++)
+      store_pair<Product, TILE_COLUMNS>(p, sums[0][2 * j], sums[0][2 * j + 1], residuals[j], row + j % 2 * 8,
+                                        column + j / 2 * 8);
+#endif
+    if (!block.next_tile(tile)) break;
+    start_tile(sums, p, block, tile, lane);
+  }
+#if SLOTS
+  outlet.close();
+#endif
+}
+
+#if SPLIT * SHARERS > 1
+CLUSTER_KERNEL(32 * WARPS + 32, RESIDENT, CLUSTER) {
+#else
+KERNEL(32 * WARPS + 32, RESIDENT) {
+#endif
+  const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const Block block(p);
+  start_next_kernel();
+  if (warp == WARPS) {
+    Stages(block.barriers).init(lane, WARPS);
+    if (lane < WARPS) barrier_init(block.warp_barrier(lane), 1);
+    if (lane == 0 && SPLIT > 1) barrier_expect(block.warp_barrier(0), RESULT_BYTES);
+    barrier_init_fence();
+  } else if (threadIdx.x == 0) {
+    prefetch_input_maps<Product>(p);
+#if SLOTS
+    prefetch_output_maps<Product>(p);
+#endif
+  }
+  sync_block();
+  if (CLUSTER > 1) cluster_arrive(), cluster_wait();
+
+  if (warp == WARPS) {
+    fill_stages(p, block, warp);
+    if (elect_one()) produce(p, block);
+    sync_warp();
+  } else {
+    consume(p, block, warp, lane);
+  }
+  // A sharer's barriers must outlive the arrivals of the others.
+  if (SHARERS > 1) cluster_arrive(), cluster_wait();
+}

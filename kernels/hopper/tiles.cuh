@@ -1,0 +1,69 @@
+// The vocabulary of Hopper's product kernels: swizzled tiles in shared memory, and rings of them.
+#pragma once
+#include "ptx/hopper.cuh"
+#include "ptx/wgmma.cuh"
+
+// A tile's rows hold WIDTH halves (16, 32 or 64) and are swizzled over their own length.
+template <int WIDTH> FN u32 swizzled(u32 address) { return address ^ (address >> 7 & (WIDTH / 8 - 1)) << 4; }
+
+// A product's operand. Adding n to it moves it on by 16 n bytes.
+template <int WIDTH> FN u64 operand(u32 address, u32 bytes_between_eight_rows = 16 * WIDTH) {
+  const u64 swizzle = WIDTH == 64 ? 1 : WIDTH == 32 ? 2 : 3;
+  return (address & 0x3FFFF) >> 4 | 1ull << 16 | (u64)(bytes_between_eight_rows >> 4) << 32 | swizzle << 62;
+}
+
+FN float low_half(u32 pair) { return widen(f16{(u16)pair}); }
+FN float high_half(u32 pair) { return widen(f16{(u16)(pair >> 16)}); }
+
+template <class T, int N> FN void pin(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) pin(values[i]);
+}
+
+// One thread's place in a ring of SLOTS that a producer fills and consumers empty, each slot with two
+// barriers. With SHARERS above 1, each block of a cluster fills part of every block's slot.
+template <int SLOTS, int SHARERS = 1> struct Ring {
+  u32 barriers, slot = 0, parity = 0;
+  static constexpr int BARRIER_BYTES = 16 * SLOTS;
+
+  __device__ Ring(u32 at) : barriers(at) {}
+  __device__ u32 full(u32 which) const { return barriers + 16 * which; }
+  __device__ u32 empty(u32 which) const { return barriers + 16 * which + 8; }
+
+  // Lane n of a warp sets up slot n.
+  __device__ void init(int lane, int consumer_warps) const {
+    if (lane >= SLOTS) return;
+    barrier_init(full(lane), 1);
+    barrier_init(empty(lane), consumer_warps * SHARERS);
+  }
+  __device__ void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+  __device__ void wait_empty() const { barrier_wait(empty(slot), parity ^ 1); }
+  __device__ void wait_full() const { barrier_wait(full(slot), parity); }
+  // Once for each consumer warp, for the slot before the present one.
+  __device__ void release_last(int lane) const {
+    const u32 barrier = empty(slot ? slot - 1 : SLOTS - 1);
+    if (SHARERS == 1 && lane == 0) barrier_arrive(barrier);
+    if (SHARERS > 1 && lane < SHARERS) cluster_barrier_arrive(cluster_address(barrier, lane));
+  }
+};
+
+// Weights lie in memory as tiles do in shared memory. Sharers each fetch a part, for all.
+template <int SHARERS> FN void load_weights(u32 to, const char *from, u32 barrier, u32 bytes, int rank) {
+  const u32 part = bytes / SHARERS;
+  if (SHARERS == 1)
+    load_bytes(to, from, barrier, bytes);
+  else
+    multicast_bytes(to + rank * part, from + rank * part, barrier, part, (1 << SHARERS) - 1);
+}
+
+// Sums start at the bias. A thread holds, of every 8 columns, two in each of two rows that are 8 apart.
+template <int N> FN void start_sums(float (&sums)[N], const float *bias, int lane) {
+#pragma unroll
+  for (int j = 0; j < N / 4; j++) {
+    const float2 pair = ((const float2 *)bias)[4 * j + lane % 4];
+    sums[4 * j] = sums[4 * j + 2] = pair.x;
+    sums[4 * j + 1] = sums[4 * j + 3] = pair.y;
+  }
+}

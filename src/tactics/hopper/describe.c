@@ -1,0 +1,151 @@
+/* Tells a kernel about a product: its sizes as constants, its tensors and its epilogue as functions. */
+#include "tactics/hopper/product.h"
+
+#include "base/integer.h"
+#include "tactics/formula.h"
+
+#include <inttypes.h>
+
+static TensorMapRecipe matrix_map(Dim rows, int64_t columns, Dim pitch, int box_rows, int box_columns) {
+  return (TensorMapRecipe){.type = KILN_FLOAT16,
+                           .rank = 2,
+                           .sizes = {dim_of(columns), rows},
+                           .strides = {dim_of(2), dim_times(pitch, 2)},
+                           .box = {box_columns, box_rows},
+                           .steps = {1, 1},
+                           .swizzle = 2 * box_columns};
+}
+
+TensorMapRecipe image_map(const Value *value, int box_channels, int box_width, int box_height) {
+  const int rank = value->shape.rank, axes[] = {1, rank - 1, rank == 4 ? 2 : -1, 0};
+  TensorMapRecipe map = {.type = KILN_FLOAT16,
+                         .rank = 4,
+                         .box = {box_channels, box_width, box_height, 1},
+                         .steps = {1, 1, 1, 1},
+                         .swizzle = 2 * box_channels};
+  Dim spanned = dim_of(round_up(2 * dim_range(value->shape.dims[1]).max, 16));
+  map.sizes[0] = value->shape.dims[1];
+  for (int k = 1; k < 4; k++) {
+    map.sizes[k] = axes[k] < 0 ? dim_of(1) : value->shape.dims[axes[k]];
+    /* A layout's stride means nothing on an axis of one element, but a map's must be legal. */
+    map.strides[k] = dim_is(map.sizes[k], 1) ? spanned : dim_times(value->layout.strides[axes[k]], 2);
+    spanned = dim_mul(map.strides[k], map.sizes[k]);
+  }
+  return map;
+}
+
+static TensorMapRecipe input_map(const Product *product, const ProductInput *input, int rows) {
+  if (input->is_matrix) return matrix_map(product->rows, input->channels, input->pitch, rows, product->depth);
+  TensorMapRecipe map = image_map(input->x, product->depth, rows, 0);
+  map.im2col = true;
+  for (int direction = X; direction <= Y; direction++) {
+    map.steps[1 + direction] = input->stride[direction];
+    map.lower[direction] = dim_times(input->pad[direction], -1);
+    map.upper[direction] = product_last_window(product, input, direction);
+  }
+  return map;
+}
+
+static void describe_size(Launch *launch, const char *name, Dim size) {
+  text_format(&launch->code, "  FN int %s(const Params &p) { return %s; }\n", name,
+              launch_size(launch, size));
+}
+
+static void describe_map(Launch *launch, const char *name, const Value *value, TensorMapRecipe map,
+                         Access access) {
+  const char *field = arena_format(launch->recipe->arena, "map%d", launch->step.arguments.count);
+  launch_tensor_map(launch, field, recipe_value(launch->recipe, value), &map, access);
+  text_format(&launch->code, "  FN const TensorMap &%s(const Params &p) { return p.%s; }\n", name, field);
+}
+
+static void describe_constant(Launch *launch, const char *name, Address address, kiln_type type) {
+  text_format(&launch->code, "  FN const %s *%s(const Params &p) { return %s; }\n", device_type(type), name,
+              launch_pointer(launch, address, type, READ));
+}
+
+static void describe_input(Launch *launch, const char *name, const Product *product,
+                           const ProductInput *input, int rows) {
+  text_format(&launch->code,
+              "  struct %s {\n  static constexpr int STEPS = %d, IS_MATRIX = %d, TAPS_X = %d, TAPS_Y = %d,\n"
+              "    STRIDE_X = %d, STRIDE_Y = %d, DILATION_X = %d, DILATION_Y = %d;\n",
+              name, input->steps, input->is_matrix, input->taps[X], input->taps[Y], input->stride[X],
+              input->stride[Y], input->dilation[X], input->dilation[Y]);
+  describe_size(launch, "pad_x", input->pad[X]);
+  describe_size(launch, "pad_y", input->pad[Y]);
+  if (rows) describe_map(launch, "map", input->x, input_map(product, input, rows), READ);
+  text_format(&launch->code, "  };\n");
+}
+
+/* The result or the residual: by tensor map `name`_map, or by pointer `name`. */
+static void describe_matrix(Launch *launch, const char *name, const Product *product, const Value *value,
+                            Dim pitch, Transport transport, Access access) {
+  if (transport.strip_width) {
+    describe_map(launch, arena_format(launch->recipe->arena, "%s_map", name), value,
+                 transport.in_squares
+                     ? image_map(value, transport.strip_width, 8, 2)
+                     : matrix_map(product->rows, product->columns, pitch, 16, transport.strip_width),
+                 access);
+    return;
+  }
+  const char *pointer = launch_pointer(launch, recipe_value(launch->recipe, value), KILN_FLOAT16, access);
+  text_format(&launch->code,
+              "  FN auto %s(const Params &p, int row, int column) { return %s + (i64)row * %s + column; }\n",
+              name, pointer, launch_size(launch, pitch));
+}
+
+static void describe_epilogue(Launch *launch, const Site *site, int unit_count, const Product *product,
+                              bool stores_elements) {
+  const Shape *shape = &product->result->shape;
+  DimPool *dims = product->result->graph->dims;
+  Dim index[MAX_RANK], row = dim_index(dims, "row", product->rows);
+  for (int axis = shape->rank - 1; axis >= 0; axis--) {
+    if (axis == product->column_axis) {
+      index[axis] = dim_index(dims, "column", shape->dims[axis]);
+      continue;
+    }
+    index[axis] = dim_mod(row, shape->dims[axis]);
+    row = dim_div(row, shape->dims[axis]);
+  }
+  Formula *formula = formula_create(launch, site, unit_count);
+  formula_bind(formula, product->sum, "sum");
+  if (product->residual) formula_bind(formula, product->residual, "residual");
+  const char *value = formula_value(formula, product->result, index), *statements = formula_take(formula);
+  text_format(&launch->code,
+              "  FN float finish(const Params &p, float sum, float residual, int row, int column) {\n%s"
+              "  return %s;\n  }\n",
+              statements, value);
+  if (!stores_elements) return;
+  formula_store(formula, product->result, index, "value");
+  statements = formula_take(formula);
+  text_format(&launch->code, "  FN void store(const Params &p, float value, int row, int column) {\n%s  }\n",
+              statements);
+}
+
+void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product, int number,
+                      Transport transport) {
+  const bool stores_pairs = product->result_is_matrix && product->columns % 2 == 0;
+  const bool stores_elements = !transport.unstored && !transport.strip_width && !stores_pairs;
+  text_format(&launch->code,
+              "struct Product%d {\n  static constexpr int COLUMNS = %" PRId64 ", WEIGHT_ROWS = %" PRId64
+              ", DEPTH = %d, STEPS = %d,\n    HAS_RESIDUAL = %d, STORES_PAIRS = %d, IS_STORED = %d;\n",
+              number, product->columns, product_weight_rows(product), product->depth, product->steps,
+              product->residual != NULL, stores_pairs, !transport.unstored);
+  describe_size(launch, "rows", product->rows);
+  describe_size(launch, "width", product->size[X]);
+  describe_size(launch, "height", product->size[Y]);
+  describe_input(launch, "First", product, &product->inputs[0], transport.fetched_rows);
+  if (product->input_count == 2)
+    describe_input(launch, "Second", product, &product->inputs[1], transport.second_rows);
+  else
+    text_format(&launch->code, "  typedef First Second;\n");
+
+  if (!transport.own_weights)
+    describe_constant(launch, "weights", product_pack_weights(launch->recipe, product), KILN_FLOAT16);
+  describe_constant(launch, "bias", product_pack_bias(launch->recipe, product), KILN_FLOAT32);
+  if (product->residual)
+    describe_matrix(launch, "residual", product, product->residual, product->residual_pitch, transport, READ);
+  if (!transport.unstored && !stores_elements)
+    describe_matrix(launch, "result", product, product->result, product->result_pitch, transport, WRITE);
+  describe_epilogue(launch, site, unit_count, product, stores_elements);
+  text_format(&launch->code, "};\n");
+}

@@ -1,0 +1,17 @@
+/* The families for Hopper's tensor cores, and what their estimates share. */
+#pragma once
+
+#include "tactics/family.h"
+
+extern const Family hopper_product;
+
+/* Shared memory that each of `resident` blocks on a multiprocessor can have; the driver keeps 1 KiB of each.
+ */
+static inline int shared_budget(const DeviceInfo *device, int resident) {
+  return (device->shared_per_multiprocessor / resident - 1024) / 128 * 128;
+}
+
+/* Measured on an H100, in seconds and bytes a second. */
+#define STEP_LATENCY 1.9e-6 /* from one kernel's end to that of a dependent one that does next to nothing */
+#define MULTIPROCESSOR_INTAKE 1e11 /* from L2 into one multiprocessor */
+#define L2_OVER_MEMORY 2.2         /* all of L2's bandwidth, in memory bandwidths */

@@ -1,0 +1,83 @@
+/* A convolution or matrix product with its epilogue, seen as what tensor cores compute: rows (pixels) by
+ * columns (result channels), summed over a depth. Shared by the Hopper families. */
+#pragma once
+
+#include "tactics/family.h"
+
+/* The widest tile. Packed weights and biases are padded by this much, so that no tile reads past them. */
+enum { MOST_TILE_COLUMNS = 256, X = 0, Y = 1 };
+
+typedef struct ProductInput {
+  const Node *node;
+  const Value *x, *weights;
+  int64_t channels;
+  int taps[2], stride[2], dilation[2]; /* along X and Y */
+  Dim pad[2];
+  bool is_matrix; /* each row of the result reads one row of x */
+  Dim pitch;
+  int steps; /* of the depth */
+} ProductInput;
+
+typedef struct Product {
+  int unit_count;
+  ProductInput inputs[2]; /* the second is a projection shortcut: more depth for the same sums */
+  int input_count;
+  int depth, steps; /* channels in a step: 16, 32 or 64 */
+
+  Dim rows, size[2]; /* the result's width and height */
+  int64_t columns;
+  int column_axis;
+
+  ARRAY(const Value *) biases; /* constants for each column */
+  const Value *sum;            /* the products plus the biases */
+  const Value *residual;       /* an FP16 matrix that the epilogue reads, or NULL */
+  const Value *result;
+  bool result_is_matrix; /* and FP16 */
+  Dim residual_pitch, result_pitch;
+} Product;
+
+/* Whether the `unit_count` (1 or 2) units from the site's unit `first` are one product with constant weights,
+ * on a card with Hopper's tensor cores. It says nothing about how x can be fetched. */
+bool product_match(const Site *site, int first, int unit_count, Product *product);
+
+/* Whether tensor maps can fetch every input. */
+bool product_is_fetchable(const Product *product);
+
+/* Where the last window starts, counted from the last pixel of x. */
+Dim product_last_window(const Product *product, const ProductInput *input, int direction);
+
+/* The size of a convolution tensor along X or Y; a 1-D one has a height of 1. */
+Dim image_size(const Value *value, int direction);
+
+/* ---- Packed constants (pack.c) ---- */
+
+/* The weights of one column as floats, by channel, then tap. */
+void product_column_weights(const ProductInput *input, int64_t column, float *weights);
+
+/* Stands for the weights and their cut, in a `format`. */
+Hash product_weights_key(const Product *product, const char *format);
+
+/* Columns that each step's weights take in memory. */
+int64_t product_weight_rows(const Product *product);
+/* FP16 [step][column][depth], swizzled as in shared memory. Steps go by input, tap, then channel. */
+Address product_pack_weights(Recipe *recipe, const Product *product);
+/* FP32 [column], followed by a tile of zeros from product_weight_rows on. */
+Address product_pack_bias(Recipe *recipe, const Product *product);
+
+/* ---- Device source (describe.c) ---- */
+
+/* How a kernel moves a product's tensors. */
+typedef struct Transport {
+  int fetched_rows, second_rows; /* in one tensor copy of each input; 0 if the kernel gets it by itself */
+  int strip_width;  /* columns in one tensor copy of the result and residual; 0 for plain loads and stores */
+  bool unstored;    /* the result stays on the chip */
+  bool in_squares;  /* strips are 2 rows of 8 pixels, not 16 pixels in a row */
+  bool own_weights; /* the kernel packs them by itself */
+} Transport;
+
+/* Writes `struct ProductN`, which kernels/hopper reads. The launch runs `unit_count` units of the site. */
+void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product, int number,
+                      Transport transport);
+
+/* A tiled map of a convolution tensor: channels, X, Y, image. */
+TensorMapRecipe image_map(const Value *value, int box_channels, int box_width, int box_height);

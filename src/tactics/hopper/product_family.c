@@ -1,0 +1,157 @@
+/* Convolution and matrix product, one at a time: the tactics of kernels/hopper/product.cu. */
+#include "base/integer.h"
+#include "tactics/hopper/families.h"
+#include "tactics/hopper/product.h"
+
+#include <math.h>
+
+enum { BARRIER_BYTES = 512, MOST_STAGES = 16 };
+
+typedef struct Choice {
+  const Product *product;
+  int rows, columns, groups; /* of a tile; warpgroups */
+  int resident;              /* blocks on a multiprocessor */
+  int split, sharers;
+  bool one_tile, staged;
+  int stages, slots, strip_width, result_bytes;
+} Choice;
+
+static int stage_bytes(const Choice *c) {
+  return (int)round_up((int64_t)(c->rows + c->columns) * c->product->depth * 2, 1024);
+}
+
+/* In tiles of a whole cluster. */
+static Dim tile_count(const Choice *c) {
+  return dim_times(dim_ceil_div(c->product->rows, dim_of((int64_t)c->rows * c->sharers)),
+                   ceil_div(c->product->columns, c->columns));
+}
+
+static Dim block_count(const Choice *c, const DeviceInfo *device) {
+  const Dim room = dim_of(device->multiprocessors * c->resident / c->sharers);
+  return dim_times(c->one_tile ? tile_count(c) : dim_min(tile_count(c), room),
+                   (int64_t)c->split * c->sharers);
+}
+
+static bool share_out_memory(Choice *c, const DeviceInfo *device) {
+  const int steps = (int)ceil_div(c->product->steps, c->split);
+  if (c->staged) {
+    c->strip_width = c->columns % 64 == 0 ? 64 : c->columns % 32 == 0 ? 32 : 16;
+    const int strips = c->rows / 64 / c->groups * c->columns / c->strip_width;
+    /* A short product is all stores, and should not wait for one to start the next. */
+    c->slots = c->product->residual || steps <= 4 ? strips : (int)min_of(strips, 2);
+    c->result_bytes = 4 * c->groups * c->slots * 32 * c->strip_width;
+  } else if (c->split > 1) {
+    c->result_bytes = c->rows * c->columns * 4;
+  }
+  const int fitting = (shared_budget(device, c->resident) - BARRIER_BYTES - c->result_bytes) / stage_bytes(c);
+  c->stages = (int)min_of(min_of(fitting, MOST_STAGES), c->one_tile ? steps : MOST_STAGES);
+  return c->stages >= min_of(c->one_tile ? steps : 3, 3);
+}
+
+static double estimate(const Choice *c, const Site *site) {
+  const DeviceInfo *device = site->device;
+  const double tiles = (double)dim_optimum(tile_count(c)) * c->split * c->sharers;
+  const double depth = (double)ceil_div(c->product->steps, c->split) * c->product->depth;
+  const double in_turn = ceil(tiles / device->multiprocessors), area = (double)c->rows * c->columns;
+  /* Under 64 columns, reading the rows from shared memory takes longer than multiplying them. */
+  const double multiplying = 2 * c->rows * fmax(c->columns, 32 + c->columns / 1.5) * depth /
+                             (device->fp16_flops / device->multiprocessors);
+  const double moved = area * (c->product->residual ? 4 : 2) / c->split;
+  const double intake = (2 * depth * (c->rows + c->columns) + moved) / MULTIPROCESSOR_INTAKE;
+  const double from_l2 = tiles * (2 * depth * (c->rows + (double)c->columns / c->sharers) + moved) /
+                         (L2_OVER_MEMORY * device->bytes_per_second);
+  const double finishing = area / c->split / c->groups * (c->staged ? 4e-11 : 1e-10);
+  const double busy =
+      in_turn * fmax(multiplying, intake) + finishing * (c->resident > 1 && !c->one_tile ? 1 : in_turn);
+  const double bytes = (double)dim_optimum(site_work(site, c->product->unit_count).bytes);
+  const double from_memory =
+      bytes / device->bytes_per_second * (bytes > (double)device->l2_bytes / 2 ? 1 : 0.5);
+  const double slowest = fmax(busy, fmax(from_l2, from_memory));
+  return STEP_LATENCY + slowest + 0.1 * (busy + from_l2 + from_memory - slowest) +
+         (c->split > 1 ? 0.35e-6 : 0) + (c->staged ? 0.4e-6 : 0) + (c->sharers > 1 ? 0.5e-6 : 0) +
+         (c->resident == 1 ? 0.5e-6 : 0);
+}
+
+static void offer(const Site *site, Choice choice, Tactics *tactics) {
+  const int64_t columns = choice.product->columns;
+  if (choice.columns > 16 &&
+      ceil_div(columns, choice.columns) * choice.columns * 3 > round_up(columns, 16) * 4)
+    return;
+  if (!share_out_memory(&choice, site->device)) return;
+  const char *name =
+      arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s", choice.rows, choice.columns,
+                   choice.groups, choice.stages, choice.resident,
+                   choice.split > 1 ? arena_format(site->arena, ", split %d", choice.split) : "",
+                   choice.sharers > 1 ? ", multicast" : "", choice.staged ? "" : ", direct");
+  PUSH(site->arena, *tactics,
+       (Tactic){.unit_count = choice.product->unit_count,
+                .name = name,
+                .estimate = estimate(&choice, site),
+                .choice = arena_copy(site->arena, &choice, sizeof choice)});
+}
+
+/* Two blocks fit a multiprocessor, so that the next layer's can wait beside this one's. */
+static void offer_small_tiles(const Site *site, const Product *product, Tactics *tactics) {
+  for (int groups = 1; groups <= 2; groups++)
+    for (int columns = 16 * groups; columns <= 128 / groups; columns *= 2)
+      for (int split = 1; split <= 8 && split <= columns / 8; split *= 2) {
+        Choice choice = {product, 64 * groups, columns, groups, 2, split, 1, .one_tile = true};
+        const int64_t blocks = dim_optimum(block_count(&choice, site->device));
+        if (split > 1 && product->steps < 2 * split) break;
+        if (blocks > 2 * (int64_t)site->device->multiprocessors && (split > 1 || product->result_is_matrix))
+          break;
+        offer(site, choice, tactics);
+      }
+}
+
+static void offer_walking_tiles(const Site *site, const Product *product, Tactics *tactics) {
+  static const struct {
+    int rows, columns, groups, resident;
+  } tiles[] = {{128, 256, 2, 1}, {256, 128, 2, 1}, {128, 192, 2, 1}, {192, 128, 3, 1}, {128, 128, 2, 1},
+               {128, 128, 1, 2}, {256, 96, 2, 1},  {128, 96, 1, 2},  {256, 64, 2, 1},  {128, 64, 1, 2},
+               {128, 64, 1, 3},  {64, 256, 1, 1},  {64, 128, 1, 2},  {64, 128, 1, 3},  {64, 96, 1, 3},
+               {64, 64, 1, 2},   {64, 64, 1, 4},   {128, 48, 1, 3},  {128, 32, 1, 3},  {128, 16, 1, 4}};
+  for (int i = 0; i < COUNT_OF(tiles); i++)
+    for (int sharers = 1; sharers <= 2; sharers++) {
+      Choice choice = {product, tiles[i].rows, tiles[i].columns, tiles[i].groups, tiles[i].resident,
+                       1,       sharers,       .staged = true};
+      const int64_t count = dim_optimum(tile_count(&choice)) * sharers;
+      if (count * 4 < site->device->multiprocessors) continue;
+      if (sharers == 1 || (product->steps >= 4 && choice.columns >= 128)) offer(site, choice, tactics);
+    }
+}
+
+static void propose(const Site *site, Tactics *tactics) {
+  for (int unit_count = 1; unit_count <= 2; unit_count++) {
+    Product found;
+    if (!product_match(site, 0, unit_count, &found) || !product_is_fetchable(&found)) continue;
+    const Product *product = arena_copy(site->arena, &found, sizeof found);
+    offer_small_tiles(site, product, tactics);
+    if (product->result_is_matrix) offer_walking_tiles(site, product, tactics);
+  }
+}
+
+static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
+  const Choice *c = tactic->choice;
+  Launch *launch = recipe_launch(recipe, "hopper/product.cu");
+  const Setting settings[] = {{"TILE_ROWS", c->rows},
+                              {"TILE_COLUMNS", c->columns},
+                              {"GROUPS", c->groups},
+                              {"RESIDENT", c->resident},
+                              {"SPLIT", c->split},
+                              {"SHARERS", c->sharers},
+                              {"ONE_TILE", c->one_tile},
+                              {"STAGES", c->stages},
+                              {"SLOTS", c->slots},
+                              {"STRIP_WIDTH", c->strip_width},
+                              {"RESULT_BYTES", c->result_bytes}};
+  launch_settings(launch, settings, COUNT_OF(settings));
+  product_describe(launch, site, tactic->unit_count, c->product, 0,
+                   (Transport){c->rows, c->rows, .strip_width = c->strip_width});
+  launch->step.grid[0] = block_count(c, site->device);
+  launch->step.threads = 128 * c->groups + 32;
+  launch->step.shared_bytes = c->stages * stage_bytes(c) + c->result_bytes + BARRIER_BYTES;
+  launch->step.tensor_cores = true;
+}
+
+const Family hopper_product = {"wgmma", false, propose, emit};
