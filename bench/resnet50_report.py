@@ -193,7 +193,7 @@ class Report:
         classifiers = {"TensorKiln": pipeline.our_classifier(self.engine("fp16", 1), pixels, self.device)}
         classifiers |= pipeline.torch_classifiers(self.weights, pixels, self.device)
         print(
-            f"\nUpload, preprocessing, FP16 inference and top three, of a decoded {pixels.shape[1]} x {pixels.shape[0]} photo:"
+            f"\nFrom {pixels.shape[1]} x {pixels.shape[0]} pixels in host memory to the top three, in FP16:"
         )
         print_table(
             ["", "ms", "Classes"],
@@ -224,7 +224,7 @@ class Report:
         )
         self.verdict(
             worst <= 0.15,
-            f"the range's engine, built in {seconds:.1f} s, is right and at most {worst:.1%} slower (limit 15%)",
+            f"built in {seconds:.1f} s, it is right and at most {worst:.1%} slower (limit 15%)",
         )
 
     def builds(self) -> None:
@@ -294,7 +294,8 @@ def main() -> int:
     parser.add_argument(
         "data",
         type=Path,
-        help="a folder with timm's model.safetensors (or its tensors in resnet50.npz), turkish_coffee.jpg, imagenet_classes.txt, and 250 photos or more in imagenet/",
+        help="a folder with timm's model.safetensors (or its tensors in resnet50.npz), "
+        "turkish_coffee.jpg, imagenet_classes.txt, and 250 photos or more in imagenet/",
     )
     parser.add_argument(
         "--only", nargs="+", default=list(SECTIONS), choices=SECTIONS, help="run these sections"

@@ -12,7 +12,8 @@ BLOCKS_PER_STAGE = (3, 4, 6, 3)
 
 def resnet50(weights: Mapping[str, np.ndarray]) -> onnx.ModelProto:
     """From "input", float32 [batch, 3, 224, 224], to the logits in "output"."""
-    nodes, initializers = [], []
+    nodes: list[onnx.NodeProto] = []
+    initializers: list[onnx.TensorProto] = []
 
     def node(
         op: str, name: str, inputs: list[str], parameters: tuple[str, ...] = (), **attributes: Any

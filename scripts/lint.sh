@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# lint.sh BUILD JOBS: runs every linter on every tracked file of its kind, and fails if any of them did.
+set -uo pipefail
+build=$1 jobs=$2 status=0
+cd "$(dirname "$0")/.." || exit
+
+git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror || status=1
+ruff check || status=1
+ruff format --check || status=1
+mypy || status=1
+git ls-files -z '*.c' | xargs -0 -n 4 -P "$jobs" clang-tidy -p "$build" --quiet 2>&1 |
+  sed '/^[0-9]* warnings\? generated\.$/d' || status=1
+exit $status
