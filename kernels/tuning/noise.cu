@@ -7,6 +7,7 @@ struct Params {
   const void *expected; // null to fill
   u32 *verdict;         // two floats: the largest error, and the largest magnitude that the reference wrote
   i64 count;
+  i64 width, pitch; // of rows; what lies between them is padding, and free to differ
   int element_bytes;
   u32 seed;
 };
@@ -29,6 +30,7 @@ KERNEL(256, 1) {
   for (i64 at = blockIdx.x * 256 + threadIdx.x; at < p.count; at += gridDim.x * 256) {
     const float first = noise(p, at);
     if (p.expected) {
+      if (p.width < p.pitch && at % p.pitch >= p.width) continue;
       const float got = element(p, p.data, at), expected = element(p, p.expected, at);
       const float difference = fabsf(got - expected);
       if (got != expected && (got == got || expected == expected))

@@ -12,7 +12,7 @@ static const double SECONDS_PER_ROUND = 150e-6;
 /* As in kernels/tuning/noise.cu. */
 typedef struct Noise {
   CUdeviceptr data, expected, verdict;
-  int64_t count;
+  int64_t count, width, pitch;
   int element_bytes;
   uint32_t seed;
 } Noise;
@@ -40,9 +40,9 @@ struct Rig {
 
 /* A value's buffer or a constant. */
 typedef struct Stock {
-  CUdeviceptr original; /* what the references read and wrote */
-  CUdeviceptr spare;    /* what a candidate writes instead; for a constant, copies of it */
-  int64_t bytes;
+  CUdeviceptr original;        /* what the references read and wrote */
+  CUdeviceptr spare;           /* what a candidate writes instead; for a constant, copies of it */
+  int64_t bytes, width, pitch; /* the last two are of padded rows, in elements */
   uint32_t seed;
 } Stock;
 
@@ -82,11 +82,21 @@ static CUdeviceptr take_memory(Rig *rig, int64_t bytes) {
 /* Fills `data` with the stock's noise or, given `expected`, compares the two. */
 static void run_noise(Rig *rig, const Stock *stock, kiln_type type, CUdeviceptr data, CUdeviceptr expected) {
   const int element_bytes = type == KILN_FLOAT32 ? 4 : type == KILN_FLOAT16 ? 2 : 1;
-  Noise noise = {data, expected, rig->verdict, stock->bytes / element_bytes, element_bytes, stock->seed};
+  Noise noise = {data,         expected,     rig->verdict,  stock->bytes / element_bytes,
+                 stock->width, stock->pitch, element_bytes, stock->seed};
   const int64_t blocks = min_of(ceil_div(noise.count + 1, 16 * (int64_t)NOISE_THREADS),
                                 8 * (int64_t)rig->kernels->gpu->info.multiprocessors);
   const CUlaunchConfig config = {(unsigned)blocks, 1, 1, NOISE_THREADS, 1, 1, .hStream = rig->stream};
   CU(cuLaunchKernelEx(&config, kernels_function(rig->kernels, rig->noise), (void *[]){&noise}, NULL));
+}
+
+static void find_padding(Stock *stock, const Value *owner) {
+  const int64_t held = dim_optimum(shape_elements(&owner->shape)), room = dim_optimum(owner->layout.elements);
+  for (int axis = 0; held && held < room && axis < owner->shape.rank; axis++)
+    if (dim_is(owner->layout.strides[axis], 1)) {
+      stock->width = dim_optimum(owner->shape.dims[axis]);
+      stock->pitch = room / (held / stock->width);
+    }
 }
 
 static Stock *stock_of(Trial *trial, const Memory *memory) {
@@ -98,6 +108,7 @@ static Stock *stock_of(Trial *trial, const Memory *memory) {
   Stock *stock = *slot = NEW(trial->arena, Stock, 1);
   stock->bytes =
       owner ? dim_optimum(owner->layout.elements) * (int64_t)kiln_type_size(owner->type) : memory->bytes;
+  if (owner) find_padding(stock, owner);
   stock->original = take_memory(rig, stock->bytes);
   stock->seed = (uint32_t)trial->stock.count;
   if (memory_constant(memory))
