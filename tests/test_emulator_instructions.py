@@ -4,14 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from emulator.harness import Card
 from numpy.testing import assert_array_equal
 
-
-@pytest.fixture
-def card(gpu):
-    with Card() as opened:
-        yield opened
+pytest_plugins = ["emulator.fixtures"]
 
 
 def small_integers(*shape):

@@ -25,7 +25,8 @@ static const char script[] =
     "g++ -x c++ -std=c++17 -Og -w -fpermissive -pipe -nostdinc -fPIC -fno-plt -march=x86-64-v3 -fwrapv "
     "-ffp-contract=off -fno-math-errno -fno-strict-aliasing -fno-exceptions -fno-rtti -fno-stack-protector "
     "-fcf-protection=none -fno-asynchronous-unwind-tables -fno-threadsafe-statics -fmax-errors=5 "
-    "-fsanitize=thread --param=tsan-instrument-func-entry-exit=0 -c - -o \"$2.o\" <\"$1\" && "
+    "-fsanitize=thread,integer-divide-by-zero --param=tsan-instrument-func-entry-exit=0 -c - -o \"$2.o\" "
+    "<\"$1\" && "
     "ld -shared -s -Bsymbolic -z noseparate-code -z norelro \"$2.o\" \"$3\" -o \"$2\"";
 
 char *formatted(const char *format, ...) {

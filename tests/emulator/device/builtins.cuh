@@ -23,7 +23,11 @@ extern const char _end[] __attribute__((visibility("hidden")));
 
 typedef unsigned long size_t;
 extern "C" int printf(const char *, ...);
-extern "C" void *memcpy(void *, const void *, size_t);
+// The library's own would escape the checks.
+BUILTIN void checked_memcpy(void *to, const void *from, size_t bytes) {
+  for (size_t i = 0; i < bytes; i++) ((char *)to)[i] = ((const char *)from)[i];
+}
+#define memcpy checked_memcpy
 
 #define VECTORS(NAME, T)                                                                                     \
   struct alignas(2 * sizeof(T)) NAME##2 {                                                                    \

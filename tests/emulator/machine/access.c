@@ -142,4 +142,5 @@ SIZED_HOOKS(16)
 HOOK(__tsan_read_range(const void *at, size_t bytes), check_access(at, bytes, 1, false))
 HOOK(__tsan_write_range(const void *at, size_t bytes), check_access(at, bytes, 1, true))
 HOOK(__tsan_init(void), )
+HOOK(__ubsan_handle_divrem_overflow(void), fault("divides an integer by zero"))
 /* NOLINTEND(bugprone-reserved-identifier) */

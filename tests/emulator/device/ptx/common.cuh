@@ -1,9 +1,10 @@
 // The host version of kernels/ptx/common.cuh.
 #pragma once
 
+// Flattened, because the compiler does not instrument the loads and stores that are part of a call.
 #define KERNEL(THREADS, BLOCKS) CLUSTER_KERNEL(THREADS, BLOCKS, 1)
 #define CLUSTER_KERNEL(THREADS, BLOCKS, CLUSTER)                                                             \
-  static void kernel(const Params p);                                                                        \
+  __attribute__((flatten)) static void kernel(const Params p);                                               \
   static void enter_kernel(const void *bytes) { kernel(*(const Params *)bytes); }                            \
   extern "C" const EmulatedKernel emulated_kernel = {enter_kernel,  sizeof(Params), THREADS,                 \
                                                      BLOCKS,        CLUSTER,        __CUDA_ARCH__ / 10,      \
