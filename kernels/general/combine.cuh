@@ -92,3 +92,16 @@ FN void combine_threads(T (&totals)[COUNT]) {
     sync_block();
   }
 }
+
+// Where `key` is, or would be, among keys in order.
+template <class Key> FN int first_position(const Key *keys, int count, Key key) {
+  int low = 0;
+  for (int high = count; low < high;) {
+    const int middle = low + (high - low) / 2;
+    if (keys[middle] < key)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return low;
+}

@@ -41,7 +41,7 @@ const char *formula_literal(Formula *formula, kiln_type type, const void *elemen
 
 static const char *broadcast_value(Formula *formula, const Value *value, const Dim *index) {
   Dim own[MAX_RANK];
-  for (int k = 0; k < value->shape.rank; k++) own[k] = dim_is(value->shape.dims[k], 1) ? dim_of(0) : index[k];
+  index_broadcast(&value->shape, index, own);
   return formula_value(formula, value, own);
 }
 
@@ -117,7 +117,7 @@ static const char *expand_view(Formula *formula, const Node *node, const Dim *in
 
 static const char *expand_reshape(Formula *formula, const Node *node, const Dim *index) {
   Dim inner[MAX_RANK];
-  index_unflatten(&node_input(node, 0)->shape, index_flatten(&node_output(node)->shape, index), inner);
+  index_reshape(&node_output(node)->shape, index, &node_input(node, 0)->shape, inner);
   return formula_value(formula, node_input(node, 0), inner);
 }
 

@@ -18,7 +18,8 @@ typedef struct Group {
 } Group;
 
 /* One way in which a group reads a value. The path stands for the moves between the value's index and the
- * root's; along maps alone it stays 0. */
+ * root's. It is 0 while elements keep their row-major position, and a broadcast_path if they are only
+ * broadcast after that. */
 typedef struct Reading {
   Group *group;
   uint64_t path;
@@ -109,16 +110,36 @@ static bool is_cheap(const Node *node) {
          (shape_same(a, &node_output(node)->shape) || shape_same(b, &node_output(node)->shape));
 }
 
+/* Even, unlike the paths of other moves. */
+static uint64_t broadcast_path(const Shape *to) {
+  return hash_bytes((Hash){0}, to->dims, (size_t)to->rank * sizeof *to->dims).low << 2 | 2;
+}
+
 static bool can_anchor(const Node *node, Reading reading) {
   const Group *group = reading.group;
-  const Shape *stored = &node_output(group->root)->shape, *whole = &node_input(node, 0)->shape;
-  if (reading.path || (node->op != OP_REDUCE && node->op != OP_WINDOW)) return false;
-  if (!group->anchor)
-    return shape_same(stored, &node_output(node)->shape) ||
-           (node->op == OP_REDUCE && shape_same(stored, whole));
-  return node->op == OP_REDUCE && group->anchor->op == OP_REDUCE && group->reductions < MAX_REDUCTIONS &&
-         group->anchor->reduce.axes == node->reduce.axes &&
-         shape_same(&node_input(group->anchor, 0)->shape, whole);
+  const Shape *whole = &node_input(node, 0)->shape;
+  if (node->op == OP_WINDOW)
+    return !reading.path && !group->anchor &&
+           shape_same(&node_output(group->root)->shape, &node_output(node)->shape);
+  if (node->op != OP_REDUCE || (reading.path && reading.path != broadcast_path(whole))) return false;
+  return !group->anchor || (group->anchor->op == OP_REDUCE && group->reductions < MAX_REDUCTIONS &&
+                            group->anchor->reduce.axes == node->reduce.axes &&
+                            shape_same(&node_input(group->anchor, 0)->shape, whole));
+}
+
+/* Beside a group's reductions, a value of their shape has one index whether it is broadcast or not. */
+static void merge_readings(NodeState *state, const Node *node) {
+  if (state->readings.count != 2) return;
+  const Reading *both = state->readings.items;
+  const Node *anchor = both->group->anchor;
+  if (both[0].group != both[1].group || !anchor || anchor->op != OP_REDUCE || (both[0].path && both[1].path))
+    return;
+  const uint64_t path = broadcast_path(&node_input(anchor, 0)->shape);
+  if ((both[0].path | both[1].path) != path ||
+      !shape_same(&node_output(node)->shape, &node_output(anchor)->shape))
+    return;
+  state->readings.items->path = path;
+  state->readings.count = 1;
 }
 
 static bool has_many_parts(const Node *node) {
@@ -135,7 +156,7 @@ static bool can_join_users(const Cutter *cutter, const Node *node) {
   EACH(reading, state->readings) {
     const Node *anchor = reading->group->anchor;
     if (reading->group->weight + count * node->inputs.count > MAX_WEIGHT) return false;
-    if (anchor && anchor->op == OP_WINDOW && reading->path && !only_moves(node)) return false;
+    if (anchor && anchor->op == OP_WINDOW && reading->path % 2 && !only_moves(node)) return false;
   }
   return count == 1 || (count && count <= (only_moves(node) ? MAX_READINGS
                                            : is_cheap(node) ? MAX_CHEAP_READINGS
@@ -151,20 +172,28 @@ static void add_reading(Cutter *cutter, NodeState *state, Reading reading) {
     PUSH(cutter->arena, state->readings, reading);
 }
 
+static uint64_t operand_path(const Node *node, int operand, uint64_t path) {
+  const Shape *shape = &node_output(node)->shape;
+  if (node->op == OP_REDUCE || (node->op == OP_RESHAPE && !path)) return 0;
+  if (node->op == OP_MAP)
+    return path || shape_same(shape, &node_input(node, operand)->shape) ? path : broadcast_path(shape);
+  return hash_integer(hash_integer((Hash){path, 0}, node->position), operand).low | 1;
+}
+
 static void read_operands(Cutter *cutter, const Node *node, Reading reading) {
   reading.group->weight += node->inputs.count;
   for (int k = 0; k < node->inputs.count; k++) {
     const Node *producer = node_input(node, k)->producer;
-    Reading next = reading;
-    if (node->op != OP_MAP && node->op != OP_REDUCE)
-      next.path = hash_integer(hash_integer((Hash){reading.path, 0}, node->position), k).low | 1;
-    if (producer) add_reading(cutter, state_of(cutter, producer), next);
+    if (producer)
+      add_reading(cutter, state_of(cutter, producer),
+                  (Reading){reading.group, operand_path(node, k, reading.path)});
   }
 }
 
 static void place_node(Cutter *cutter, Node *node) {
   NodeState *state = state_of(cutter, node);
   const bool in_product = state->own;
+  merge_readings(state, node);
   if (!in_product && can_join_users(cutter, node)) {
     Group *group = state->readings.items->group;
     if (!is_elementwise(node) && !group->anchor) group->anchor = node;

@@ -8,7 +8,7 @@
  * memory. The maps that follow keep its shape.
  *
  * Other anchors compute their operands in place where they can. Maps may follow a window or a reduction. A
- * unit may hold several reductions of one shape over the same axes, and then store a value of that shape.
+ * unit may hold several reductions of one shape over the same axes, and then store a value of that size.
  *
  * But for control flow, a unit stores one value: its last node's. */
 typedef struct Unit {

@@ -3,7 +3,9 @@
 
 #include <math.h>
 
-const Family *const general_families[] = {&elementwise_family, &product_family, &reduce_family, NULL};
+const Family *const general_families[] = {
+    &elementwise_family, &product_family, &reduce_family,   &scan_family,
+    &scatter_family,     &sort_family,    &suppress_family, NULL};
 
 double estimate_seconds(const Site *site, int launches, double efficiency) {
   const Work work = site_work(site, 1);
@@ -42,6 +44,11 @@ void kernel_function(Kernel *kernel, const char *result, const char *name, const
               text_string(&kernel->parameters), *more ? ", " : "", more, formula_take(kernel->formula));
   kernel->parameters = (Text){.arena = kernel->parameters.arena};
   formula_unguard(kernel->formula, dim_of(1));
+}
+
+void kernel_return(Kernel *kernel, kiln_type type, const char *name, const char *text) {
+  formula_line(kernel->formula, "return %s;", text);
+  kernel_function(kernel, device_type(type_computed_in(type)), name, "");
 }
 
 Kernel kernel_begin_body(const Site *site, Recipe *recipe, Dim blocks, int threads) {

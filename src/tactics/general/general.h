@@ -45,6 +45,9 @@ Dim kernel_parameter(Kernel *kernel, const char *name, Dim extent);
 /* Writes the formula's statements as a function of `p`, the indices and `more`, which may be empty. */
 void kernel_function(Kernel *kernel, const char *result, const char *name, const char *more);
 
+/* Writes a function that returns `text`, of this type. */
+void kernel_return(Kernel *kernel, kiln_type type, const char *name, const char *text);
+
 /* A kernel that is one function of `block` and `thread`, and may loop. */
 Kernel kernel_begin_body(const Site *site, Recipe *recipe, Dim blocks, int threads);
 /* Writes the formula's statements, then a line that opens or closes a scope. */

@@ -87,6 +87,14 @@ static void end_pass(Reducer *reducer, const Pass *pass) {
   if (plan->across * spacing > 32) step->shared_bytes = (int)max_of(step->shared_bytes, bytes);
 }
 
+/* The index is into `shape`, of which the result may be a reshape. */
+static void store_element(Reducer *reducer, const Shape *shape, const Dim *index) {
+  const Value *result = site_result(reducer->site);
+  Dim own[MAX_RANK];
+  index_reshape(shape, index, &result->shape, own);
+  formula_store(reducer->kernel.formula, result, own, formula_value(reducer->kernel.formula, result, own));
+}
+
 static void visit_item(Reducer *reducer, const Pass *pass, Dim item, Terms *terms) {
   const Space *space = &reducer->plan->depth;
   Formula *formula = reducer->kernel.formula;
@@ -101,9 +109,8 @@ static void visit_item(Reducer *reducer, const Pass *pass, Dim item, Terms *term
         if (pass->ranks) term.position = formula_integer(formula, index_flatten(&space->shape, depth));
         PUSH(reducer->arena, *terms, term);
       } else {
-        const Value *result = site_result(reducer->site);
-        for (int k = 0; k < result->shape.rank; k++) depth[k] = dim_add(depth[k], index[k]);
-        formula_store(formula, result, depth, formula_value(formula, result, depth));
+        for (int k = 0; k < space->shape.rank; k++) depth[k] = dim_add(depth[k], index[k]);
+        store_element(reducer, &node_input(reducer->passes->node, 0)->shape, depth);
       }
       formula_unguard(formula, before);
     }
@@ -178,7 +185,6 @@ static void combine_partials(Reducer *reducer, const Pass *pass) {
 
 static void store_result(Reducer *reducer) {
   Formula *formula = reducer->kernel.formula;
-  const Value *result = site_result(reducer->site);
   if (stores_terms(reducer->site)) {
     sweep(reducer, NULL);
     return;
@@ -187,7 +193,7 @@ static void store_result(Reducer *reducer) {
   for (int lane = 0; lane < reducer->lanes; lane++) {
     Dim index[MAX_RANK];
     enter_lane(reducer, lane, index);
-    formula_store(formula, result, index, formula_value(formula, result, index));
+    store_element(reducer, &reducer->plan->kept.shape, index);
   }
 }
 

@@ -13,9 +13,10 @@ typedef struct ReducePlan {
   int unroll;   /* items of the depth that a thread takes in one trip of its loop */
 } ReducePlan;
 
-/* Whether the unit stores a value of the reductions' operand's shape, as a softmax does. */
+/* Whether the unit stores as many elements as its reductions read, as a softmax does. */
 static inline bool stores_terms(const Site *site) {
-  return !shape_same(&site_result(site)->shape, &node_output(site->units->anchor)->shape);
+  return !dim_same(shape_elements(&site_result(site)->shape),
+                   shape_elements(&node_output(site->units->anchor)->shape));
 }
 
 /* The nodes that combine terms, in order. */

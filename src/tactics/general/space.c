@@ -125,6 +125,12 @@ Dim space_index(const Space *space, Dim item, int lane, Dim *index) {
   return exists;
 }
 
+Space space_of_lines(const Value *value, int axis) {
+  Shape shape = value->shape;
+  shape.dims[axis] = dim_of(1);
+  return space_create(&shape, stream_of_value(value).strides);
+}
+
 /* ---- Streams ---- */
 
 Probe probe_create(const Site *site) {

@@ -43,6 +43,9 @@ int space_lanes(const Space *space);
 /* The condition that an item below space_items holds elements. */
 Dim space_index(const Space *space, Dim item, int lane, Dim *index);
 
+/* The lines of a tensor along one axis, in the order of its memory. */
+Space space_of_lines(const Value *value, int axis);
+
 /* A formula that is thrown away, to see how it reads: ask it for elements at `indices`, then for the streams.
  */
 typedef struct Probe {

@@ -82,7 +82,7 @@ const char *terms_factor(Formula *formula, const Node *node, int side, const Dim
   if (node->op == OP_CONV) {
     exists = convolution_index(node, side, index, depth, at);
   } else {
-    for (int k = 0; k < rank; k++) at[k] = dim_is(factor->shape.dims[k], 1) ? dim_of(0) : index[k];
+    index_broadcast(&factor->shape, index, at);
     at[rank - 1 - side] = depth[0];
   }
   const Dim before = formula_guard(formula, exists);
