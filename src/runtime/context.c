@@ -106,10 +106,6 @@ size_t context_tensor_bytes(kiln_context *context, int tensor) {
   return measure(context, tensor, dim_evaluate);
 }
 
-static int64_t at_most(DimValues *sizes, Dim size) {
-  return dim_depends_on_data(size) ? dim_range(size).max : dim_evaluate(sizes, size);
-}
-
 void context_check_shapes(kiln_context *context) {
   if (context->shapes_checked) return;
   const Signature *signature = &context->engine->signature;
@@ -121,7 +117,7 @@ void context_check_shapes(kiln_context *context) {
       fail(KILN_INVALID_ARGUMENT, "the input shapes do not fit the model: %s", check->message);
   }
   for (int i = 0; i < signature->tensors.count; i++)
-    context->bindings[i].needed = measure(context, i, at_most);
+    context->bindings[i].needed = measure(context, i, dim_evaluate_max);
   context->shapes_checked = true;
 }
 
