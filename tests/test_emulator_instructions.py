@@ -138,7 +138,8 @@ def test_products_from_descriptors_and_registers(card, span, leading, stride, st
     mma_commit();
     mma_wait<0>();
     for (int i = 0; i < 24; i++) pin(d[i]);
-    for (int i = 0; i < 24; i++) ((float *)p.out)[(row + i / 2 % 2 * 8) * 48 + i / 4 * 8 + t % 4 * 2 + i % 2] = d[i];"""
+    for (int i = 0; i < 24; i++)
+      ((float *)p.out)[(row + i / 2 % 2 * 8) * 48 + i / 4 * 8 + t % 4 * 2 + i % 2] = d[i];"""
     a = operand(shared, start, 64, span, leading, stride) + shared[:1024].reshape(64, 16)
     b = operand(shared, start + 16384, 48, span, leading, stride)
     assert_array_equal(card.run(body, (64, 48), np.float32, card.upload(shared), threads=128), a @ b.T)
@@ -146,7 +147,8 @@ def test_products_from_descriptors_and_registers(card, span, leading, stride, st
 
 def test_clusters_multicast_store_and_arrive(card):
     body = """const u32 rank = blockIdx.x, next = (rank + 1) % 4;
-    if (t == 0) { barrier_init(bar, 1); barrier_init(bar + 8, 32); barrier_expect(bar, 1024); barrier_init_fence(); }
+    if (t == 0) { barrier_init(bar, 1); barrier_init(bar + 8, 32); barrier_expect(bar, 1024); }
+    barrier_init_fence();
     cluster_arrive();
     cluster_wait();
     if (elect_one()) multicast_bytes(base + 128 * rank, p.in + 128 * rank, bar, 128, 15);

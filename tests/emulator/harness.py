@@ -149,7 +149,7 @@ class Card(ExitStack):
         return result
 
     def kernel(self, body, threads=32, cluster=1, shared_bytes=65536):
-        """`body` sees p, the thread t, the shared memory at `memory` or `base`, and an mbarrier's place, `bar`."""
+        """`body` sees p, the thread t, shared memory at `memory` or `base`, and room at `bar`."""
         source = f"""#include "base.cuh"
 #include "ptx/hopper.cuh"
 #include "ptx/wgmma.cuh"

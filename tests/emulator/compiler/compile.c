@@ -155,7 +155,8 @@ static char *translation_unit(const Source *source, int sm) {
 }
 
 static bool run_compiler(char *source, char *object, const char *log) {
-  char *arguments[] = {"sh", "-c", (char *)script, "sh", source, object, BUILD_FOLDER "/libcuda.so.1", NULL};
+  char driver[] = BUILD_FOLDER "/libcuda.so.1";
+  char *arguments[] = {"sh", "-c", (char *)script, "sh", source, object, driver, NULL};
   /* Nothing that the test preloads may reach the compiler. */
   char *environment[] = {formatted("PATH=%s", getenv("PATH") ? getenv("PATH") : "/usr/bin:/bin"), NULL};
   posix_spawn_file_actions_t actions;

@@ -29,7 +29,10 @@ CUresult refuse(CUresult code, const char *format, ...) PRINTF_LIKE(2);
 #define REQUIRE(condition, ...)                                                                              \
   if (!(condition)) return refuse(CUDA_ERROR_INVALID_VALUE, __VA_ARGS__)
 #define PASS_ON(call)                                                                                        \
-  for (const CUresult passed = (call); passed;) return passed
+  do {                                                                                                       \
+    const CUresult passed = (call);                                                                          \
+    if (passed) return passed;                                                                               \
+  } while (0)
 
 typedef enum HandleKind { STREAM, EVENT, MODULE, GRAPH, GRAPH_EXEC } HandleKind;
 typedef struct Handle {

@@ -8,7 +8,7 @@ struct CUgraphNode_st {
 
 typedef struct Node {
   CUgraphNode handle; /* which the source graph owns */
-  Work work;
+  Work work = {0};
 } Node;
 
 typedef struct Edge {
@@ -118,7 +118,7 @@ CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNod
                               const CUDA_KERNEL_NODE_PARAMS *parameters) {
   CALL(IN_CONTEXT);
   PASS_ON(handle_check(graph, GRAPH));
-  Work work;
+  Work work = {0};
   PASS_ON(node_work(&work, parameters));
   *node = new_node(graph, work);
   for (size_t i = 0; i < count; i++) PASS_ON(connect_nodes(graph, dependencies[i], *node));
@@ -169,7 +169,7 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node
   PASS_ON(handle_check(executable->source, GRAPH));
   REQUIRE(node && node->graph == executable->source && node->index < executable->copy.node_count,
           "the node is not in this executable graph");
-  Work work, *old = &executable->copy.nodes[node->index].work;
+  Work work = {0}, *old = &executable->copy.nodes[node->index].work;
   PASS_ON(node_work(&work, parameters));
   work.grid.overlaps = old->grid.overlaps;
   free(old->data);

@@ -53,7 +53,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
             "launch attribute %d is not emulated", at->id);
     overlaps = at->value.programmaticStreamSerializationAllowed;
   }
-  Work work;
+  Work work = {0};
   PASS_ON(kernel_work(&work, function, (Index3){config->gridDimX, config->gridDimY, config->gridDimZ},
                       (Index3){config->blockDimX, config->blockDimY, config->blockDimZ},
                       config->sharedMemBytes, parameters));

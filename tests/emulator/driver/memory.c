@@ -90,7 +90,7 @@ static CUresult release(void *memory, bool pinned) {
   return CUDA_SUCCESS;
 }
 
-static void *pointer(CUdeviceptr address) { return (void *)address; /* NOLINT(performance-no-int-to-ptr) */ }
+static void *pointer(CUdeviceptr address) { return (void *)address; }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
   CALL(IN_CONTEXT);

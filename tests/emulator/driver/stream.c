@@ -3,7 +3,6 @@
 
 #include <malloc.h>
 #include <stdio.h>
-#include <sys/queue.h>
 
 struct CUstream_st {
   Handle handle;
@@ -20,13 +19,13 @@ struct CUevent_st {
 };
 
 typedef struct Pending {
-  TAILQ_ENTRY(Pending) link;
+  struct Pending *next;
   CUstream stream; /* NULL for the default stream and all that synchronise with it */
   uint64_t ticket;
   Work work;
 } Pending;
 
-static TAILQ_HEAD(, Pending) pending = TAILQ_HEAD_INITIALIZER(pending);
+static Pending *oldest, **queue_end = &oldest;
 static uint64_t last_ticket, clock_nanoseconds;
 /* The next wait reports it, once. On a card it would last, and fail every later test of the process. */
 static bool faulted;
@@ -57,10 +56,12 @@ static void run_kernel(Work *work) {
 
 static void run_until(CUstream stream, uint64_t ticket);
 
-static void run(Pending *item) {
+static void run(Pending **link) {
+  Pending *item = *link;
   enum { BYTES_PER_NANOSECOND = 50 };
   Work *work = &item->work;
-  TAILQ_REMOVE(&pending, item, link);
+  *link = item->next;
+  if (!*link) queue_end = link;
   switch (work->kind) {
   case WORK_KERNEL: run_kernel(work); break;
   case WORK_COPY: copy_now(work->to, work->from ? work->from : work->data, work->bytes); break;
@@ -81,15 +82,15 @@ static void run(Pending *item) {
 
 static void run_until(CUstream stream, uint64_t ticket) {
   for (;;) {
-    Pending *item = TAILQ_FIRST(&pending);
-    while (item && item->stream != stream) item = TAILQ_NEXT(item, link);
-    if (!item || item->ticket > ticket) return;
-    run(item);
+    Pending **link = &oldest;
+    while (*link && (*link)->stream != stream) link = &(*link)->next;
+    if (!*link || (*link)->ticket > ticket) return;
+    run(link);
   }
 }
 
 void finish_all_streams(void) {
-  while (!TAILQ_EMPTY(&pending)) run(TAILQ_FIRST(&pending));
+  while (oldest) run(&oldest);
 }
 
 static CUresult report_fault(void) {
@@ -116,7 +117,8 @@ CUresult submit(CUstream stream, Work work) {
   } else {
     Pending *item = malloc(sizeof *item);
     *item = (Pending){.stream = queue_of(stream), .ticket = ++last_ticket, .work = work};
-    TAILQ_INSERT_TAIL(&pending, item, link);
+    *queue_end = item;
+    queue_end = &item->next;
   }
   return result;
 }
@@ -192,7 +194,7 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) {
 CUresult cuEventDestroy(CUevent event) {
   CALL(RELEASING);
   PASS_ON(handle_check(event, EVENT));
-  for (Pending *item = TAILQ_FIRST(&pending); item; item = TAILQ_NEXT(item, link))
+  for (Pending *item = oldest; item; item = item->next)
     if (item->work.event == event) item->work.event = NULL;
   handle_destroy(event);
   return CUDA_SUCCESS;

@@ -126,7 +126,6 @@ static inline __attribute__((always_inline)) void check_access(const void *at, s
   }
 }
 
-/* NOLINTBEGIN(bugprone-reserved-identifier): the compiler chooses these names */
 #define HOOK(signature, body)                                                                                \
   void signature;                                                                                            \
   void signature { body; }
@@ -143,4 +142,3 @@ HOOK(__tsan_read_range(const void *at, size_t bytes), check_access(at, bytes, 1,
 HOOK(__tsan_write_range(const void *at, size_t bytes), check_access(at, bytes, 1, true))
 HOOK(__tsan_init(void), )
 HOOK(__ubsan_handle_divrem_overflow(void), fault("divides an integer by zero"))
-/* NOLINTEND(bugprone-reserved-identifier) */
