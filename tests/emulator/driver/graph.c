@@ -8,7 +8,7 @@ struct CUgraphNode_st {
 
 typedef struct Node {
   CUgraphNode handle; /* which the source graph owns */
-  Work work = {0};
+  Work work;
 } Node;
 
 typedef struct Edge {
