@@ -4,6 +4,7 @@ JOBS ?= $(shell nproc)
 VENV ?= .venv
 PYTEST = KILN_BUILD=$(abspath $(BUILD)) $(VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 
+.NOTPARALLEL:
 .PHONY: all test test-all test-gpu unit-tests lint format demo clean
 
 all: $(BUILD)/build.ninja

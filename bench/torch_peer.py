@@ -11,7 +11,7 @@ import torch._inductor.config
 from torch.nn import functional
 
 from .command import Arrays
-from .peer import COMMON_OPERATORS, Program, Step
+from .peer import COMMON_OPERATORS, Program
 
 ROUNDS, ROUND_SECONDS = 9, 0.03
 COMPILE_MODES = {"compile": "default", "max-autotune": "max-autotune-no-cudagraphs"}
@@ -38,6 +38,7 @@ def split(x: Any, sizes: Any = None, axis: int = 0, num_outputs: int = 0) -> Any
 
 OPERATORS: dict[str, Callable[..., Any]] = COMMON_OPERATORS | {
     "Conv": lambda x, w, b=None, group=1, **a: functional.conv2d(x, w, b, *window(**a), group),
+    "ConvAdd": lambda z, *operands, **attributes: z + OPERATORS["Conv"](*operands, **attributes),
     "ConvRelu": lambda x, w, b=None, group=1, **a: torch.cudnn_convolution_relu(x, w, b, *window(**a), group),
     "ConvAddRelu": lambda z, x, w, b=None, group=1, **a: torch.cudnn_convolution_add_relu(
         x, w, z, 1.0, b, *window(**a), group
@@ -45,6 +46,7 @@ OPERATORS: dict[str, Callable[..., Any]] = COMMON_OPERATORS | {
     "ConvTranspose": conv_transpose,
     "MaxPool": lambda x, kernel_shape, **a: functional.max_pool2d(x, kernel_shape, *window(**a)),
     "Gemm": lambda x, w, b=None, transB=0, **_: functional.linear(x, w if transB else w.T, b),
+    "Linear": lambda b, x, w: functional.linear(x, w.T, b),
     "Attention": lambda q, k, v, scale=None, **_: functional.scaled_dot_product_attention(
         q, k, v, scale=scale
     ),
@@ -67,22 +69,29 @@ OPERATORS: dict[str, Callable[..., Any]] = COMMON_OPERATORS | {
 }
 
 
-def fuse_for_cudnn(program: Program) -> None:
-    """Replaces Conv, Relu and Conv, Add, Relu by cuDNN's single calls."""
+def absorb(program: Program, last: str, first: str, fused: str, fits: Callable[[list[str]], bool]) -> None:
+    """Merges each `first` step into the `last` step that alone reads it, if that one's other operands fit.
+    They come before those of `first` in the fused step."""
     uses = [name for step in program.steps for name in step.inputs] + program.outputs
-    makers = {step.outputs[0]: step for step in program.steps if uses.count(step.outputs[0]) == 1}
+    makers = {s.outputs[0]: s for s in program.steps if s.op == first and uses.count(s.outputs[0]) == 1}
+    for step in [step for step in program.steps if step.op == last]:
+        maker = next((makers[name] for name in step.inputs if name in makers), None)
+        others = [name for name in step.inputs if maker and name not in maker.outputs]
+        if maker and fits(others):
+            step.op, step.inputs, step.attributes = fused, others + maker.inputs, maker.attributes
+            program.steps.remove(maker)
 
-    def maker(name: str, op: str) -> Step | None:
-        return makers[name] if name in makers and makers[name].op == op else None
 
-    for relu in [step for step in program.steps if step.op == "Relu"]:
-        add = maker(relu.inputs[0], "Add")
-        terms = add.inputs if add else relu.inputs
-        conv = next(filter(None, (maker(name, "Conv") for name in terms)), None)
-        if conv:
-            relu.op, relu.attributes = "ConvAddRelu" if add else "ConvRelu", conv.attributes
-            relu.inputs = [name for name in terms if name not in conv.outputs] + conv.inputs
-            program.steps = [step for step in program.steps if step is not conv and step is not add]
+def fuse_biases(program: Program) -> None:
+    """A model in PyTorch has linear layers where its export has MatMul and Add."""
+    vectors = {name for name, weight in program.weights.items() if weight.ndim == 1}
+    absorb(program, "Add", "MatMul", "Linear", vectors.issuperset)
+
+
+def fuse_for_cudnn(program: Program) -> None:
+    absorb(program, "Add", "Conv", "ConvAdd", lambda others: not program.weights.keys() & others)
+    absorb(program, "Relu", "ConvAdd", "ConvAddRelu", lambda _: True)
+    absorb(program, "Relu", "Conv", "ConvRelu", lambda _: True)
 
 
 class Network(torch.nn.Module):
@@ -132,6 +141,7 @@ def measure(
         torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    fuse_biases(program)
     if peer == "cudnn" and on_gpu:
         fuse_for_cudnn(program)
     program.require(OPERATORS)

@@ -4,10 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-extern const Command build_command, run_command, bench_command, inspect_command, verify_command;
+extern const Command build_command, run_command, bench_command, inspect_command, verify_command,
+    trtexec_command;
 
 static const Command *const commands[] = {
-    &build_command, &run_command, &bench_command, &inspect_command, &verify_command,
+    &build_command, &run_command, &bench_command, &inspect_command, &verify_command, &trtexec_command,
 };
 
 const Command *current_command;
@@ -43,13 +44,15 @@ static void dispatch(void *argument) {
 }
 
 int main(int argc, char **argv) {
-  if (argc < 2) {
+  bool is_trtexec = argc > 0 && !strcmp(basename(argv[0]), "kiln-trtexec");
+  if (is_trtexec) argv[0] = "trtexec";
+  Call call = {.argc = argc - !is_trtexec, .argv = argv + !is_trtexec};
+  if (call.argc < 1) {
     print_commands(stderr);
     return EXIT_WRONG_CALL;
   }
   setvbuf(stderr, NULL, _IOLBF, 0);
   kiln_set_log_callback(log_from_library, NULL);
-  Call call = {.argc = argc - 1, .argv = argv + 1};
   const char *failure = try_task(dispatch, &call);
   if (!failure) return call.status;
   say(KILN_LOG_ERROR, "%s", failure);

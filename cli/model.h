@@ -25,7 +25,7 @@ kiln_engine *model_build(const char *path, const kiln_build_options *options);
 kiln_context *context_open(const kiln_engine *engine); /* deferred */
 
 typedef struct Signature {
-  kiln_tensor_info *inputs, *outputs;
+  kiln_tensor_info *inputs, *outputs; /* one array: the outputs follow the inputs */
   int input_count, output_count;
 } Signature;
 
@@ -34,6 +34,8 @@ const char *device_text(const kiln_engine *engine); /* "cuda:0 (NVIDIA H100 80GB
 
 /* Gives the context's inputs the sizes that --shapes names. */
 void context_apply_shapes(kiln_context *context, const ModelOptions *options);
+/* Gives them the smallest sizes in their ranges. */
+void context_set_smallest(const kiln_engine *engine, kiln_context *context);
 
 /* The names in a model's file, in order. */
 Words model_input_names(const char *path);

@@ -53,7 +53,7 @@ void take_choice(const Option *option, const char *text) {
 
 static void print_group(const OptionGroup *group) {
   enum { COLUMN = 30 };
-  printf("\n%s:\n", group->title);
+  if (group->title) printf("\n%s:\n", group->title);
   for (const Option *option = group->options; option < group->options + group->count; option++) {
     if (!option->help) continue;
     int width = printf("  %s--%s%s%s", option->letter ? format_text("-%c, ", option->letter) : "",

@@ -87,10 +87,16 @@ static const char *distance(const json_t *step, const char *floor_key) {
   return !isfinite(times) ? "-" : times > 999 ? ">999x" : format_text("%.1fx", times);
 }
 
-void print_profile(const json_t *profile) {
+double profile_total(const json_t *profile) {
   const json_t *steps = json_object_get(profile, "steps");
   double total = 0;
   for (size_t i = 0; i < json_array_size(steps); i++) total += member_number(json_array_get(steps, i), "ms");
+  return total;
+}
+
+void print_profile(const json_t *profile) {
+  const json_t *steps = json_object_get(profile, "steps");
+  double total = profile_total(profile);
   int width = widest(steps, "tactic", (int)strlen("tactic"));
   printf("\n%4s %10s %6s %8s %8s  %-*s  nodes\n", "step", "us", "share", "compute", "memory", width,
          "tactic");

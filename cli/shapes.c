@@ -77,3 +77,9 @@ void context_apply_shapes(kiln_context *context, const ModelOptions *options) {
   for (const kiln_tensor *shape = shapes.items; shape < shapes.items + shapes.count; shape++)
     check(kiln_context_set_shape(context, shape->name, shape->rank, shape->dims));
 }
+
+void context_set_smallest(const kiln_engine *engine, kiln_context *context) {
+  Signature signature = engine_signature(engine);
+  for (const kiln_tensor_info *input = signature.inputs; input < signature.outputs; input++)
+    check(kiln_context_set_shape(context, input->name, input->rank, input->min));
+}

@@ -122,7 +122,7 @@ Tensors context_take_inputs(const kiln_engine *engine, kiln_context *context, Te
   return inputs;
 }
 
-Tensors context_bind_host(const kiln_engine *engine, kiln_context *context, Tensors inputs) {
+Tensors context_run(const kiln_engine *engine, kiln_context *context, Tensors inputs) {
   for (const kiln_tensor *input = inputs.items; input < inputs.items + inputs.count; input++)
     check(kiln_context_bind(context, input->name, (void *)input->data, tensor_bytes(input)));
   Signature signature = engine_signature(engine);
@@ -135,14 +135,13 @@ Tensors context_bind_host(const kiln_engine *engine, kiln_context *context, Tens
     check(kiln_context_bind(context, info->name, data, bytes));
     outputs.items[i] = (kiln_tensor){.name = info->name, .type = info->type, .data = data};
   }
+  check(kiln_context_run(context));
+  for (kiln_tensor *output = outputs.items; output < outputs.items + outputs.count; output++)
+    check(kiln_context_get_shape(context, output->name, &output->rank, output->dims));
   return outputs;
 }
 
 Tensors engine_run(const kiln_engine *engine, Tensors given) {
   kiln_context *context = context_open(engine);
-  Tensors outputs = context_bind_host(engine, context, context_take_inputs(engine, context, given));
-  check(kiln_context_run(context));
-  for (kiln_tensor *output = outputs.items; output < outputs.items + outputs.count; output++)
-    check(kiln_context_get_shape(context, output->name, &output->rank, output->dims));
-  return outputs;
+  return context_run(engine, context, context_take_inputs(engine, context, given));
 }

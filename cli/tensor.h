@@ -32,8 +32,8 @@ Tensors inputs_complete(const kiln_engine *engine, kiln_context *context, Tensor
 /* Picks the engine's inputs from the given tensors, in its order, and sets their shapes. */
 Tensors context_take_inputs(const kiln_engine *engine, kiln_context *context, Tensors given);
 
-/* Binds those inputs, and fresh host memory for the outputs, which come back without shapes. */
-Tensors context_bind_host(const kiln_engine *engine, kiln_context *context, Tensors inputs);
+/* Runs on those inputs, and returns all outputs in order. */
+Tensors context_run(const kiln_engine *engine, kiln_context *context, Tensors inputs);
 
-/* All outputs, in order. */
+/* The two in one, on a context of its own. */
 Tensors engine_run(const kiln_engine *engine, Tensors given);

@@ -59,9 +59,7 @@ static Tolerance tolerance_for(const Verifier *verifier, const kiln_engine *engi
 /* The reference is slow, so random inputs are as small as the engine allows. */
 static Tensors with_random_inputs(const Verifier *verifier, const kiln_engine *engine, Tensors given) {
   kiln_context *context = context_open(engine);
-  Signature signature = engine_signature(engine);
-  for (const kiln_tensor_info *input = signature.inputs; input < signature.outputs; input++)
-    check(kiln_context_set_shape(context, input->name, input->rank, input->min));
+  context_set_smallest(engine, context);
   context_apply_shapes(context, &verifier->model);
   return inputs_complete(engine, context, given);
 }

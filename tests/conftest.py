@@ -5,6 +5,7 @@ import os
 import subprocess
 
 import pytest
+from emulator.harness import controls
 from support import BUILD, SHARED
 
 EMULATOR = BUILD / "emulator"
@@ -35,6 +36,17 @@ def cache_home(tmp_path_factory):
     folder.mkdir(exist_ok=True)
     os.environ["XDG_CACHE_HOME"] = str(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_faults(request, real_gpu):
+    """The tuner passes over a kernel that faults, so a right result does not show that none did."""
+    if real_gpu or request.node.get_closest_marker("provokes_faults") or not EMULATOR.is_dir():
+        yield
+        return
+    before = controls().emulator_refusals()
+    yield
+    assert controls().emulator_refusals() == before, "the emulator refused something: see standard error"
 
 
 @pytest.fixture(scope="session")
@@ -87,6 +99,8 @@ def kiln(request, real_gpu):
             **options,
         )
         assert status in (None, result.returncode), f"exit status {result.returncode}\n{result.stderr}"
+        if not request.node.get_closest_marker("provokes_faults"):
+            assert "emulator: error" not in result.stderr, result.stderr
         return result
 
     return run
