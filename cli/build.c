@@ -1,17 +1,20 @@
 /* kiln build: a model to an engine file. */
-#include "model.h"
+#include "images.h"
 
 static int build(int argc, char **argv) {
   const char *output = NULL;
+  Words settings = {0};
   ModelOptions model;
   OptionGroup groups[] = {
       OPTIONS("Options", {"output", "ENGINE", "the file to write", take_text, &output, 'o'}),
       model_options(&model),
+      preprocessing_options(&settings, true),
   };
   const char *path = parse_command_line(argc, argv, groups, COUNT_OF(groups), 1, 1).items[0];
   if (!output) wrong_call("name the engine's file with -o ENGINE");
   if (is_engine_file(path)) die("%s is an engine already: build from the ONNX model", path);
   check_destination(output, path);
+  model_take_preprocessing(&model, path, settings);
 
   check(kiln_engine_save(model_open(path, &model), output));
   say(KILN_LOG_INFO, "wrote %s", output);

@@ -5,10 +5,11 @@
 #include <string.h>
 
 extern const Command build_command, run_command, bench_command, inspect_command, verify_command,
-    trtexec_command;
+    classify_command, upscale_command, trtexec_command;
 
 static const Command *const commands[] = {
-    &build_command, &run_command, &bench_command, &inspect_command, &verify_command, &trtexec_command,
+    &build_command,  &run_command,      &bench_command,   &inspect_command,
+    &verify_command, &classify_command, &upscale_command, &trtexec_command,
 };
 
 const Command *current_command;

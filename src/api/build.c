@@ -8,6 +8,7 @@
 #include "builder/progress.h"
 #include "cuda/compiler.h"
 #include "passes/passes.h"
+#include "passes/reach.h"
 #include "plan/plan_file.h"
 #include "runtime/engine.h"
 
@@ -69,7 +70,8 @@ static Bytes gpu_file(Build *build, int ordinal) {
   Graph *graph = imported(build);
   report_progress(build->options, "import", 1, 1);
   if (!build->options->reference) pass_simplify(graph);
-  const Signature signature = signature_of_graph(graph);
+  Signature signature = signature_of_graph(graph);
+  graph_reach(graph, &signature.reach, &signature.period);
   const Plan *plan = plan_graph(graph, &signature, gpu, cache, build->options);
 
   Codec *codec = start_file(build);

@@ -5,6 +5,7 @@
 #include "api/options.h"
 #include "base/file.h"
 #include "passes/passes.h"
+#include "passes/reach.h"
 #include "plan/plan_file.h"
 #include "runtime/report.h"
 
@@ -16,6 +17,7 @@ static void start_on_cpu(kiln_engine *engine, Codec *codec) {
   Graph *graph = onnx_import(engine->arena, model, options);
   if (!options->reference) pass_simplify(graph);
   cpu_engine_start(engine, graph, options->reference);
+  graph_reach(graph, &engine->signature.reach, &engine->signature.period);
 }
 
 kiln_engine *engine_load(ApiCall *call, Bytes file, const char *device) {

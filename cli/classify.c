@@ -1,0 +1,110 @@
+/* kiln classify: the likeliest classes of each image. */
+#include "images.h"
+
+#include <limits.h>
+#include <math.h>
+#include <unistd.h>
+
+typedef struct Report {
+  ImageRun run;
+  char **labels; /* or NULL */
+  bool json;
+  const kiln_image_result *result;
+} Report;
+
+static const char *label_of(const Report *report, int index) {
+  return report->labels ? report->labels[index] : format_text("class %d", index);
+}
+
+static void print_result(void *state) {
+  const Report *report = state;
+  const kiln_image_result *result = report->result;
+  const char *file = report->run.files[result->index].name;
+  json_t *classes = report->json ? json_array() : NULL;
+  if (!report->json) printf("%s\n", safe(file));
+  for (const kiln_class *class = result->classes; class < result->classes + result->class_count; class ++) {
+    const char *label = label_of(report, class->index);
+    if (report->json)
+      json_array_append_new(classes, json_pack("{si so sf}", "index", class->index, "label", json_text(label),
+                                               "confidence", (double)class->confidence));
+    else
+      printf("  %6.2f%%  %s (%d)\n", 100.0 * class->confidence, safe(label), class->index);
+  }
+  if (report->json) json_print(json_pack("{so so}", "file", json_text(file), "classes", classes));
+}
+
+/* Each result is a task, so that its texts are released at once. */
+static bool on_result(void *user, const kiln_image_result *result) {
+  Report *report = user;
+  report->result = result;
+  if (!image_run_note(&report->run, result)) return true;
+  return !try_task(print_result, report) && !ferror(stdout);
+}
+
+/* Powers of a few, so that the engine is usually in the cache. A GPU's is tuned for one size, and builds
+ * faster for that; the CPU would waste time on a padded batch. */
+static OpenSizes sizes_for(int file_count, const ModelOptions *model, Words settings) {
+  if (!model_wants_gpu(model)) return sizes_from_settings(settings, 1, 8);
+  const int batch = file_count >= 2048 ? 128 : file_count >= 64 ? 16 : 1;
+  return sizes_from_settings(settings, batch, batch);
+}
+
+static void release_classifier(void *classifier) { kiln_classifier_destroy(classifier); }
+
+static int classify(int argc, char **argv) {
+  kiln_classifier_options options = kiln_classifier_defaults();
+  Report report = {0};
+  const char *labels = NULL, *list = NULL;
+  double threshold = options.ranking.threshold;
+  Words settings = {0};
+  ModelOptions model;
+  OptionGroup groups[] = {
+      OPTIONS("Options", {"labels", "FILE", "the classes' names, one on each line", take_text, &labels},
+              {"json", NULL, "print a line of JSON for each image", take_flag, &report.json},
+              {"list", "FILE", "more images, a path on each line; - is standard input", take_text, &list},
+              {"top", "N", "print the N best classes, however unlikely", take_count, &options.ranking.top},
+              {"threshold", "P", "print the best class and those above P; default: 0.005", take_number,
+               &threshold},
+              {"softmax", "auto|on|off", "default: on, unless the outputs are probabilities", take_choice,
+               &options.ranking.softmax},
+              {"decoder", "auto|cpu|hardware|hybrid", "for JPEG; default: nvJPEG for thousands of files",
+               take_choice, &options.decoder},
+              {"threads", "N", "for reading and decoding; default: one for each core", take_count,
+               &options.threads}),
+      preprocessing_options(&settings, true),
+      pipeline_model_options(&model),
+  };
+  const Words arguments = parse_command_line(argc, argv, groups, COUNT_OF(groups), 1, INT_MAX);
+  const char *path = arguments.items[0];
+  report.run = image_run_plan("classifying", (Words){arguments.items + 1, arguments.count - 1}, list, NULL);
+  report.run.shows_progress &=
+      !isatty(STDOUT_FILENO); /* where the results show it, and would tear its line */
+  options.ranking.threshold =
+      option_given("top") && !option_given("threshold") ? -INFINITY : (float)threshold;
+  options.preprocessing = preprocessing_text(settings);
+  if (labels && access(labels, R_OK) != 0) die("cannot open %s: %m", labels);
+
+  if (!is_engine_file(path)) {
+    const OpenSizes sizes = sizes_for(report.run.count, &model, settings);
+    model_close_sizes(&model, path, &sizes);
+  }
+  const Engines engines = engines_open(path, &model);
+  kiln_classifier *classifier;
+  check(kiln_classifier_create(engines.items, engines.count, &options, &classifier));
+  defer(release_classifier, classifier);
+  if (labels) check(kiln_labels_load(labels, kiln_classifier_class_count(classifier), &report.labels));
+  defer(kiln_free, (void *)report.labels);
+
+  kiln_stage_times times;
+  const kiln_status status =
+      kiln_classify(classifier, report.run.files, (size_t)report.run.count, on_result, &report, &times);
+  if (status == KILN_CANCELLED) die("cannot write to standard output");
+  check(status);
+  return image_run_finish(&report.run, &times);
+}
+
+const Command classify_command = {
+    "classify", "MODEL|ENGINE IMAGE|DIR... [--labels FILE] [OPTIONS]", "Name what JPEG and PNG images show",
+    "Preprocessing is what the engine was built with, or else torchvision's for ImageNet; flags change it.\n"
+    "A bad image is named and skipped, and makes the exit status 1.",
+    classify};

@@ -1,0 +1,55 @@
+/* What the commands on images share. */
+#pragma once
+
+#include "kiln_image.h"
+#include "model.h"
+
+/* ---- Options and engines (image_options.c) ---- */
+
+/* The flags that fill `settings`; `geometry` adds those on resizing. */
+OptionGroup preprocessing_options(Words *settings, bool geometry);
+/* For an engine's metadata or a pipeline's options; NULL if no flag was given. */
+const char *preprocessing_text(Words settings);
+
+/* As model_options, with cuda:all among the devices. */
+OptionGroup pipeline_model_options(ModelOptions *options);
+
+/* The least, tuned and greatest sizes for what a model leaves open. */
+typedef struct OpenSizes {
+  int batch[3], height[3], width[3];
+} OpenSizes;
+
+/* These batches, at the sides of --size; 0 without it. */
+OpenSizes sizes_from_settings(Words settings, int least_batch, int batch);
+/* Gives the build those sizes, unless the command line has shapes or `path` is an engine. */
+void model_close_sizes(ModelOptions *options, const char *path, const OpenSizes *sizes);
+/* The same for `kiln build`: stores the preprocessing, whose --size closes the sides. */
+void model_take_preprocessing(ModelOptions *options, const char *path, Words settings);
+
+bool model_wants_gpu(const ModelOptions *options);
+
+typedef struct Engines {
+  kiln_engine **items;
+  int count;
+} Engines;
+
+/* One engine, or under cuda:all one for each GPU. */
+Engines engines_open(const char *path, const ModelOptions *options);
+
+/* ---- Files and the course of a run (image_run.c) ---- */
+
+typedef struct ImageRun {
+  const char *stage; /* names the progress */
+  kiln_image_file *files;
+  Words names; /* of each file, below the folder that was given */
+  int count, failures;
+  bool shows_progress;
+} ImageRun;
+
+/* Files as they are; the images in and below folders, sorted, except those in `skipped_folder`; and the
+ * files named by the lines of `list`, if that is not NULL. */
+ImageRun image_run_plan(const char *stage, Words arguments, const char *list, const char *skipped_folder);
+/* Shows progress, and reports a failed file. Returns whether it succeeded. */
+bool image_run_note(ImageRun *run, const kiln_image_result *result);
+/* Prints the closing line, and returns the exit status. */
+int image_run_finish(const ImageRun *run, const kiln_stage_times *times);

@@ -1,0 +1,5 @@
+foreach(name classify detect)
+  add_executable(example_${name} ${name}.c)
+  target_link_libraries(example_${name} kiln m)
+  set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name})
+endforeach()

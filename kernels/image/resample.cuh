@@ -1,0 +1,116 @@
+// Reading an image of any format at any scale, as OpenCV and Pillow do.
+#pragma once
+
+#include "image/elements.cuh"
+
+enum { SAMPLES_BYTES, SAMPLES_FLOATS, SAMPLES_NV12, SAMPLES_NV12_BT709 };
+enum { FILTER_NEAREST, FILTER_BILINEAR, FILTER_ANTIALIAS, FILTER_BICUBIC }; // as kiln_filter
+
+typedef struct Colour {
+  float red, green, blue, alpha;
+} Colour;
+
+// An upright view of an image: signed strides stand for its EXIF orientation.
+typedef struct Pixels {
+  u8 *data, *chroma;
+  i32 stride_x, stride_y; // bytes
+  i32 width, height;
+  u8 samples, channels;
+  u8 red_at; // 0, or 2 in BGR
+} Pixels;
+
+typedef struct Resampling {
+  Pixels pixels;
+  double step_x, step_y; // its pixels for each resized one
+  i32 filter;
+} Resampling;
+
+// The pixels along one axis that make one resized pixel.
+typedef struct Taps {
+  int first, count;
+  float start, spacing; // the first tap's distance from the centre, and that between taps, in filter units
+  float share;          // makes the weights sum to 1
+} Taps;
+
+FN Colour colour_of(float red, float green, float blue, float alpha) {
+  const Colour colour = {red, green, blue, alpha};
+  return colour;
+}
+
+FN Colour colour_add(Colour sum, Colour term, float weight) {
+  return colour_of(sum.red + term.red * weight, sum.green + term.green * weight,
+                   sum.blue + term.blue * weight, sum.alpha + term.alpha * weight);
+}
+
+FN Colour colour_levels(Colour c) {
+  return colour_of(to_level(c.red), to_level(c.green), to_level(c.blue), to_level(c.alpha));
+}
+
+// BT.601, arranged so that grey stays exact.
+FN float luminance(Colour c) { return c.green + 0.299f * (c.red - c.green) + 0.114f * (c.blue - c.green); }
+
+FN Colour read_nv12(const Pixels *image, int x, int y) {
+  const u8 *chroma = image->chroma + (i64)(y / 2) * image->stride_y + (x & ~1);
+  const int above_black = image->data[(i64)y * image->stride_y + x] - 16;
+  const float grey = 1.164383f * (float)(above_black > 0 ? above_black : 0);
+  const float u = (float)(chroma[0] - 128), v = (float)(chroma[1] - 128);
+  const bool hd = image->samples == SAMPLES_NV12_BT709;
+  return colour_levels(colour_of(grey + (hd ? 1.792741f : 1.596027f) * v,
+                                 grey - (hd ? 0.213249f : 0.391762f) * u - (hd ? 0.532909f : 0.812968f) * v,
+                                 grey + (hd ? 2.112402f : 2.017232f) * u, 255));
+}
+
+FN Colour read_pixel(const Pixels *image, int x, int y) {
+  if (image->samples >= SAMPLES_NV12) return read_nv12(image, x, y);
+  const u8 *bytes = image->data + (i64)y * image->stride_y + (i64)x * image->stride_x;
+  const int green = image->channels > 1, red = image->red_at, blue = 2 * green - red;
+  if (image->samples == SAMPLES_BYTES)
+    return colour_of(bytes[red], bytes[green], bytes[blue], image->channels == 4 ? (float)bytes[3] : 255);
+  const float *floats = (const float *)bytes;
+  return colour_of(floats[red], floats[green], floats[blue], image->channels == 4 ? floats[3] : 255);
+}
+
+FN float tap_weight(const Taps *taps, int filter, int tap) {
+  const float x = fabsf(taps->start + (float)tap * taps->spacing);
+  if (filter != FILTER_BICUBIC) return x < 1 ? 1 - x : 0;
+  return x < 1 ? (1.5f * x - 2.5f) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5f : 0;
+}
+
+// Positions are doubles: a float misplaces taps in a wide photo, and flips OpenCV's nearest index.
+FN Taps find_taps(int at, double step, int size, int filter) {
+  Taps taps = {(int)(at * step), 1, 0, 0, 1};
+  if (filter == FILTER_NEAREST) {
+    if (taps.first >= size) taps.first = size - 1;
+    return taps;
+  }
+  const double width = filter != FILTER_BILINEAR && step > 1 ? step : 1;
+  const double centre = (at + 0.5) * step, support = filter == FILTER_BICUBIC ? 2 * width : width;
+  const int first = (int)(centre - support + 0.5), end = (int)(centre + support + 0.5);
+  taps.first = first > 0 ? first : 0;
+  taps.count = (end < size ? end : size) - taps.first;
+  taps.spacing = 1 / (float)width;
+  taps.start = (float)(taps.first + 0.5 - centre) * taps.spacing;
+  float total = 0;
+  ROLLED for (int i = 0; i < taps.count; i++) total += tap_weight(&taps, filter, i);
+  taps.share = 1 / total;
+  return taps;
+}
+
+// Pixel (x, y) of the resized image. An 8-bit one stays 8-bit, under Pillow's filters also between the
+// passes.
+FN Colour resample(const Resampling *from, int x, int y) {
+  const Taps across = find_taps(x, from->step_x, from->pixels.width, from->filter);
+  const Taps down = find_taps(y, from->step_y, from->pixels.height, from->filter);
+  const bool rounded = from->pixels.samples != SAMPLES_FLOATS;
+  Colour sum = colour_of(0, 0, 0, 0);
+  ROLLED for (int j = 0; j < down.count; j++) {
+    Colour row = colour_of(0, 0, 0, 0);
+    ROLLED for (int i = 0; i < across.count; i++) {
+      row = colour_add(row, read_pixel(&from->pixels, across.first + i, down.first + j),
+                       tap_weight(&across, from->filter, i) * across.share);
+    }
+    if (rounded && from->filter >= FILTER_ANTIALIAS) row = colour_levels(row);
+    sum = colour_add(sum, row, tap_weight(&down, from->filter, j) * down.share);
+  }
+  return rounded ? colour_levels(sum) : sum;
+}
