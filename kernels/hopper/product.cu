@@ -8,7 +8,6 @@
 #include "hopper/feed.cuh"
 #include "hopper/finish.cuh"
 
-typedef Product0 Product;
 constexpr int DEPTH = Product::DEPTH, WARPS = 4 * GROUPS, PARTS = TILE_ROWS / 64 / GROUPS;
 constexpr int CLUSTER = SPLIT * SHARERS, COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr int ROWS_BYTES = TILE_ROWS * DEPTH * 2, WEIGHTS_BYTES = TILE_COLUMNS * DEPTH * 2;
@@ -85,33 +84,13 @@ FN void produce(const Params &p, const Block &block) {
   } while (block.next_tile(tile));
 }
 
-// `meanwhile` runs once the first products are under way.
 template <class Action>
-FN void multiply(Sums &sums, const Block &block, Stages &ring, int warp, int lane, Action meanwhile) {
+FN void multiply(Sums &sums, const Block &block, Stages &ring, int warp, Action meanwhile) {
   constexpr bool REFILLS = !ONE_TILE || (Product::STEPS + SPLIT - 1) / SPLIT > STAGES;
-  const u64 rows = operand<DEPTH>(block.stages + warp / 4 * (ROWS_BYTES / GROUPS));
-  const u64 weights = operand<DEPTH>(block.stages + ROWS_BYTES);
-#pragma unroll 1
-  for (u32 step = block.first_step; step < block.end_step; step++) {
-    const u32 stage = ring.slot * (STAGE_BYTES / 16);
-    ring.wait_full();
-    mma_fence();
-#pragma unroll
-    for (int k = 0; k < DEPTH / 16; k++)
-#pragma unroll
-      for (int part = 0; part < PARTS; part++)
-        mma(sums[part], rows + stage + part * 8 * DEPTH + 2 * k, weights + stage + 2 * k);
-    mma_commit();
-    if (step == block.first_step) meanwhile();
-    if (REFILLS) {
-      mma_wait<1>();
-      if (step != block.first_step) ring.release_last(lane);
-    }
-    ring.advance();
-  }
-  mma_wait<0>();
-  pin(sums);
-  if (!ONE_TILE) ring.release_last(lane);
+  multiply_steps<DEPTH, STAGE_BYTES, REFILLS>(sums, ring, block.stages + warp / 4 * (ROWS_BYTES / GROUPS),
+                                              block.stages + ROWS_BYTES, block.end_step - block.first_step,
+                                              meanwhile);
+  if (!ONE_TILE) ring.release_last(threadIdx.x % 32);
 }
 
 // Each block receives its columns from all, and adds them in rank order: the same bits on every run.
@@ -143,7 +122,6 @@ FN void start_tile(Sums &sums, const Params &p, const Block &block, u32 tile, in
   const int column = SPLIT > 1 && block.rank ? Product::WEIGHT_ROWS : block.column(tile);
 #pragma unroll
   for (int part = 0; part < PARTS; part++) start_sums(sums[part], Product::bias(p) + column, lane);
-  pin(sums);
 }
 
 FN void consume(const Params &p, const Block &block, int warp, int lane) {
@@ -159,7 +137,7 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
   for (;;) {
     const MatrixRows where = {block.row(tile) + warp / 4 * 64 * PARTS + warp % 4 * 16};
 #if SLOTS
-    multiply(sums, block, ring, warp, lane, [&] { outlet.fetch_residual(p, where, block.column(tile)); });
+    multiply(sums, block, ring, warp, [&] { outlet.fetch_residual(p, where, block.column(tile)); });
     outlet.store(p, sums, where, block.column(tile), lane);
 #else
     const int row = where.first + lane / 4;
@@ -168,7 +146,7 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
 #pragma unroll
     for (int j = 0; j < 2 * OWNED; j++)
       residuals[j] = load_residual<Product, TILE_COLUMNS>(p, row + j % 2 * 8, column + j / 2 * 8);
-    multiply(sums, block, ring, warp, lane, [] {});
+    multiply(sums, block, ring, warp, [] {});
     if (SPLIT > 1) gather_split_sums(sums[0], block);
 #pragma unroll
     for (int j = 0; j < 2 * OWNED; j++)

@@ -12,6 +12,10 @@ template <int WIDTH> FN u64 operand(u32 address, u32 bytes_between_eight_rows = 
   return (address & 0x3FFFF) >> 4 | 1ull << 16 | (u64)(bytes_between_eight_rows >> 4) << 32 | swizzle << 62;
 }
 
+// The same without a swizzle: rows of 8 halves lie side by side. Adding n << 16 puts the next 8 halves of
+// each row 16 n bytes further on.
+FN u64 plain_operand(u32 address) { return (address & 0x3FFFF) >> 4 | 8ull << 32; }
+
 FN float low_half(u32 pair) { return widen(f16{(u16)pair}); }
 FN float high_half(u32 pair) { return widen(f16{(u16)(pair >> 16)}); }
 
@@ -66,4 +70,34 @@ template <int N> FN void start_sums(float (&sums)[N], const float *bias, int lan
     sums[4 * j] = sums[4 * j + 2] = pair.x;
     sums[4 * j + 1] = sums[4 * j + 3] = pair.y;
   }
+}
+
+// A warpgroup's main loop over the next `steps` slots; `rows` and `weights` are its operands in slot 0. If
+// the ring REFILLS, all slots but the last are released. `meanwhile` runs once the first products are under
+// way.
+template <int DEPTH, int STAGE_BYTES, bool REFILLS, int PARTS, int N, class Stages, class Action>
+FN void multiply_steps(float (&sums)[PARTS][N], Stages &ring, u32 rows, u32 weights, int steps,
+                       Action meanwhile) {
+  const u64 left = operand<DEPTH>(rows), right = operand<DEPTH>(weights);
+  pin(sums);
+#pragma unroll 1
+  for (int step = 0; step < steps; step++) {
+    const u32 stage = ring.slot * (STAGE_BYTES / 16);
+    ring.wait_full();
+    mma_fence();
+#pragma unroll
+    for (int k = 0; k < DEPTH / 16; k++)
+#pragma unroll
+      for (int part = 0; part < PARTS; part++)
+        mma(sums[part], left + stage + part * 8 * DEPTH + 2 * k, right + stage + 2 * k);
+    mma_commit();
+    if (step == 0) meanwhile();
+    if (REFILLS) {
+      mma_wait<1>();
+      if (step) ring.release_last(threadIdx.x % 32);
+    }
+    ring.advance();
+  }
+  mma_wait<0>();
+  pin(sums);
 }

@@ -121,14 +121,14 @@ static void describe_epilogue(Launch *launch, const Site *site, int unit_count, 
               statements);
 }
 
-void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product, int number,
-                      Transport transport) {
+void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product,
+                      const char *name, Transport transport) {
   const bool stores_pairs = product->result_is_matrix && product->columns % 2 == 0;
   const bool stores_elements = !transport.unstored && !transport.strip_width && !stores_pairs;
   text_format(&launch->code,
-              "struct Product%d {\n  static constexpr int COLUMNS = %" PRId64 ", WEIGHT_ROWS = %" PRId64
+              "struct %s {\n  static constexpr int COLUMNS = %" PRId64 ", WEIGHT_ROWS = %" PRId64
               ", DEPTH = %d, STEPS = %d,\n    HAS_RESIDUAL = %d, STORES_PAIRS = %d, IS_STORED = %d;\n",
-              number, product->columns, product_weight_rows(product), product->depth, product->steps,
+              name, product->columns, product_weight_rows(product), product->depth, product->steps,
               product->residual != NULL, stores_pairs, !transport.unstored);
   describe_size(launch, "rows", product->rows);
   describe_size(launch, "width", product->size[X]);

@@ -75,9 +75,9 @@ typedef struct Transport {
   bool own_weights; /* the kernel packs them by itself */
 } Transport;
 
-/* Writes `struct ProductN`, which kernels/hopper reads. The launch runs `unit_count` units of the site. */
-void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product, int number,
-                      Transport transport);
+/* Writes the struct that kernels/hopper reads. The launch runs `unit_count` units of the site. */
+void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product,
+                      const char *name, Transport transport);
 
 /* A tiled map of a convolution tensor: channels, X, Y, image. */
 TensorMapRecipe image_map(const Value *value, int box_channels, int box_width, int box_height);

@@ -63,11 +63,7 @@ static double estimate(const Choice *c, const Site *site) {
   const double finishing = area / c->split / c->groups * (c->staged ? 4e-11 : 1e-10);
   const double busy =
       in_turn * fmax(multiplying, intake) + finishing * (c->resident > 1 && !c->one_tile ? 1 : in_turn);
-  const double bytes = (double)dim_optimum(site_work(site, c->product->unit_count).bytes);
-  const double from_memory =
-      bytes / device->bytes_per_second * (bytes > (double)device->l2_bytes / 2 ? 1 : 0.5);
-  const double slowest = fmax(busy, fmax(from_l2, from_memory));
-  return STEP_LATENCY + slowest + 0.1 * (busy + from_l2 + from_memory - slowest) +
+  return STEP_LATENCY + overlapped(busy, from_l2, memory_seconds(site, c->product->unit_count)) +
          (c->split > 1 ? 0.35e-6 : 0) + (c->staged ? 0.4e-6 : 0) + (c->sharers > 1 ? 0.5e-6 : 0) +
          (c->resident == 1 ? 0.5e-6 : 0);
 }
@@ -146,7 +142,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"STRIP_WIDTH", c->strip_width},
                               {"RESULT_BYTES", c->result_bytes}};
   launch_settings(launch, settings, COUNT_OF(settings));
-  product_describe(launch, site, tactic->unit_count, c->product, 0,
+  product_describe(launch, site, tactic->unit_count, c->product, "Product",
                    (Transport){c->rows, c->rows, .strip_width = c->strip_width});
   launch->step.grid[0] = block_count(c, site->device);
   launch->step.threads = 128 * c->groups + 32;

@@ -1,0 +1,293 @@
+// Two or three products in a row on the same pixels, each result passed to the next in registers.
+//
+//   Head  any convolution, narrow enough for a warpgroup to hold a tile of it whole       (if HAS_HEAD)
+//   Wide  pointwise and of any width, taken 64 columns at a time
+//   Tail  pointwise and narrow; its sums gain each chunk of Wide as that is finished      (if HAS_TAIL)
+//
+// A result goes to memory only if something else reads it. One warp fetches; each warpgroup takes 64 rows.
+#include "hopper/feed.cuh"
+#include "hopper/finish.cuh"
+
+constexpr int WARPS = 4 * GROUPS, TILE_ROWS = 64 * GROUPS, CHUNKS = Wide::COLUMNS / 64, STRIP_BYTES = 2048;
+constexpr int HEAD_STEPS = HAS_HEAD ? Head::STEPS : 0, HEAD_ROWS_BYTES = TILE_ROWS * Head::DEPTH * 2;
+constexpr int KEPT_STEPS = HAS_HEAD ? Wide::First::STEPS : 0; // of Wide's depth: the others are fetched
+constexpr int INPUT_STEPS = Wide::STEPS - KEPT_STEPS, ITEMS = HEAD_STEPS + INPUT_STEPS + CHUNKS;
+constexpr int WIDE_STEP_BYTES = 64 * Wide::DEPTH * 2, WIDE_BYTES = Wide::STEPS * WIDE_STEP_BYTES;
+constexpr int HEAD_COLUMNS = HAS_HEAD ? Head::COLUMNS : 0, TAIL_COLUMNS = HAS_TAIL ? Tail::COLUMNS : 0;
+typedef Ring<STAGES, SHARERS> Stages;
+typedef u32 Fragments[Wide::STEPS * Wide::DEPTH / 16][4];
+
+template <class Product> constexpr int WIDTH = Product::COLUMNS % 64 ? 32 : 64;
+template <class Product, int COLUMNS>
+constexpr int STRIPS = Product::IS_STORED || Product::HAS_RESIDUAL ? COLUMNS / WIDTH<Product> : 0;
+constexpr int HEAD_STRIPS = STRIPS<Head, HEAD_COLUMNS>, WIDE_STRIPS = STRIPS<Wide, Wide::COLUMNS>;
+constexpr int TILE_STRIPS = HEAD_STRIPS + WIDE_STRIPS + STRIPS<Tail, TAIL_COLUMNS>;
+
+constexpr int STRIPS_AT = STAGES * STAGE_BYTES, BIASES_AT = STRIPS_AT + WARPS * SLOTS * STRIP_BYTES;
+constexpr int BARRIERS_AT = BIASES_AT + 4 * (HEAD_COLUMNS + Wide::COLUMNS + TAIL_COLUMNS);
+
+FN u32 shared_at(int offset) { return shared_address(shared_memory()) + offset; }
+FN float *biases() { return (float *)(shared_memory() + BIASES_AT); }
+
+// Sharers go on for as long as the first of them has rows.
+FN bool has_tile(const Params &p, int row) {
+  return row - (int)(blockIdx.x % SHARERS) * TILE_ROWS < Wide::rows(p);
+}
+
+// ---- Fetching: for each tile, Head's steps, then Wide's inputs, then the weights for each chunk ----
+
+FN void fetch_weights(const Params &p, u32 item, u32 slot) {
+  const u32 to = shared_at(slot * STAGE_BYTES), full = Stages(shared_at(BARRIERS_AT)).full(slot);
+  const int rank = blockIdx.x % SHARERS, chunk = item - HEAD_STEPS - INPUT_STEPS;
+  if (HAS_HEAD && item < HEAD_STEPS) {
+    constexpr int BYTES = HEAD_COLUMNS * Head::DEPTH * 2;
+    barrier_expect(full, HEAD_ROWS_BYTES + BYTES);
+    load_weights<SHARERS>(to + HEAD_ROWS_BYTES, weights_at<Head>(p, item, 0), full, BYTES, rank);
+  } else if (chunk < 0) {
+    barrier_expect(full, TILE_ROWS * Wide::DEPTH * 2);
+  } else {
+    barrier_expect(full, WIDE_BYTES + TAIL_COLUMNS * 128);
+#pragma unroll
+    for (int step = 0; step < Wide::STEPS; step++)
+      load_weights<SHARERS>(to + step * WIDE_STEP_BYTES, weights_at<Wide>(p, step, 64 * chunk), full,
+                            WIDE_STEP_BYTES, rank);
+    if (HAS_TAIL)
+      load_weights<SHARERS>(to + WIDE_BYTES, weights_at<Tail>(p, chunk, 0), full, TAIL_COLUMNS * 128, rank);
+  }
+}
+
+FN void fetch_rows(const Params &p, u32 item, u32 slot, int row, Pixel pixel) {
+  const u32 to = shared_at(slot * STAGE_BYTES), full = Stages(shared_at(BARRIERS_AT)).full(slot);
+  if constexpr (HAS_HEAD)
+    if (item < HEAD_STEPS) return load_rows<Head>(p, to, full, item, row, pixel);
+  if (item >= HEAD_STEPS + INPUT_STEPS) return;
+  if constexpr (!HAS_HEAD)
+    load_rows<Wide>(p, to, full, item, row, pixel);
+  else if constexpr (INPUT_STEPS > 0)
+    load_input<Wide::Second, Wide::DEPTH>(p, to, full, item - HEAD_STEPS, row, pixel);
+}
+
+template <class Product> FN void prefetch_weights(const Params &p) {
+  for (u32 step = blockIdx.x; step < Product::STEPS; step += gridDim.x)
+    prefetch_bytes(weights_at<Product>(p, step, 0), Product::COLUMNS * Product::DEPTH * 2);
+}
+
+FN void produce(const Params &p) {
+  constexpr int EARLY = ITEMS < STAGES ? ITEMS : STAGES;
+  Stages ring(shared_at(BARRIERS_AT));
+  int row = blockIdx.x * TILE_ROWS;
+  Pixel pixel = pixel_of<Wide>(p, row);
+  for (int item = 0; item < EARLY; item++, ring.advance()) fetch_weights(p, item, item);
+  if (HAS_HEAD) prefetch_weights<Head>(p);
+  prefetch_weights<Wide>(p);
+  if (HAS_TAIL) prefetch_weights<Tail>(p);
+  wait_for_inputs();
+#pragma unroll
+  for (int item = 0; item < EARLY; item++) fetch_rows(p, item, item, row, pixel);
+  for (u32 item = EARLY; has_tile(p, row);
+       item = 0, row += gridDim.x * TILE_ROWS, pixel = pixel_of<Wide>(p, row))
+    for (; item < ITEMS; item++, ring.advance()) {
+      ring.wait_empty();
+      fetch_weights(p, item, ring.slot);
+      fetch_rows(p, item, ring.slot, row, pixel);
+    }
+}
+
+// ---- A warp's strips pass through its slots in turn. Each arrives with its residual, well ahead of its use.
+// ----
+
+struct Conveyor {
+  u32 memory, barriers, slot = 0, parity = 0;
+  int tile_row, row_in_tile, strip = 0; // of the next to be fetched
+
+  __device__ Conveyor(int warp)
+      : memory(shared_at(STRIPS_AT + warp * SLOTS * STRIP_BYTES)),
+        barriers(shared_at(BARRIERS_AT + Stages::BARRIER_BYTES + warp * SLOTS * 8)),
+        tile_row(blockIdx.x * TILE_ROWS), row_in_tile(16 * warp) {}
+
+  template <class Product> __device__ void fetch_strip(const Params &p, u32 into, int index) const {
+    if constexpr (Product::HAS_RESIDUAL) {
+      barrier_expect(barriers + 8 * into, 32 * WIDTH<Product>);
+      load_tile(memory + into * STRIP_BYTES, Product::residual_map(p), barriers + 8 * into,
+                index * WIDTH<Product>, tile_row + row_in_tile);
+    } else {
+      barrier_arrive(barriers + 8 * into);
+    }
+  }
+
+  // The slot is free once no store but the latest can be reading shared memory.
+  __device__ void fetch(const Params &p, u32 into) {
+    if (has_tile(p, tile_row) && elect_one()) {
+      store_wait_read<1>();
+      if (strip < HEAD_STRIPS)
+        fetch_strip<Head>(p, into, strip);
+      else if (strip < HEAD_STRIPS + WIDE_STRIPS)
+        fetch_strip<Wide>(p, into, strip - HEAD_STRIPS);
+      else
+        fetch_strip<Tail>(p, into, strip - HEAD_STRIPS - WIDE_STRIPS);
+    }
+    sync_warp();
+    if (++strip == TILE_STRIPS) strip = 0, tile_row += gridDim.x * TILE_ROWS;
+  }
+
+  // Finishes strip `index` of the sums into `halves`. `use` may start on those before they are stored.
+  template <class Product, int N, class Use>
+  __device__ void finish(const Params &p, u32 (&halves)[WIDTH<Product> / 16][4], const float (&sums)[N],
+                         int index, int row, int column, Use use) {
+    constexpr bool PASSES = Product::IS_STORED || Product::HAS_RESIDUAL;
+    const u32 at = memory + slot * STRIP_BYTES;
+    const int lane = threadIdx.x % 32;
+    if (PASSES) barrier_wait(barriers + 8 * slot, parity);
+    finish_strip<Product, WIDTH<Product>>(p, halves, sums, index, at, MatrixRows{row}.rows(p, 0, lane),
+                                          column, lane);
+    use();
+    if (!PASSES) return;
+    if (Product::IS_STORED) stage_strip<WIDTH<Product>>(at, halves, lane);
+    if (elect_one()) {
+      if constexpr (Product::IS_STORED) store_tile(Product::result_map(p), at, column, row);
+      store_commit();
+    }
+    fetch(p, slot ? slot - 1 : SLOTS - 1);
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
+// ---- Multiplying ----
+
+template <class Product>
+FN void run_head(const Params &p, Fragments &left, Stages &ring, Conveyor &conveyor, int row, int warp,
+                 int lane) {
+  float sums[1][Product::COLUMNS / 2];
+  start_sums(sums[0], biases(), lane);
+  multiply_steps<Product::DEPTH, STAGE_BYTES, true>(sums, ring,
+                                                    shared_at(warp / 4 * (HEAD_ROWS_BYTES / GROUPS)),
+                                                    shared_at(HEAD_ROWS_BYTES), HEAD_STEPS, [] {});
+  ring.release_last(lane);
+#pragma unroll
+  for (int i = 0; i < Product::COLUMNS / WIDTH<Product>; i++)
+    conveyor.finish<Product>(p, *(u32(*)[WIDTH<Product> / 16][4]) left[i * WIDTH<Product> / 16], sums[0], i,
+                             row, i * WIDTH<Product>, [] {});
+}
+
+FN void take_inputs(Fragments &left, Stages &ring, int warp, int lane) {
+#pragma unroll
+  for (int step = KEPT_STEPS; step < Wide::STEPS; step++) {
+    const u32 rows =
+        shared_at(ring.slot * STAGE_BYTES) + (16 * warp + lane % 16) * (2 * Wide::DEPTH) + lane / 16 * 16;
+    ring.wait_full();
+#pragma unroll
+    for (int k = 0; k < Wide::DEPTH / 16; k++)
+      load_matrices(left[step * Wide::DEPTH / 16 + k], swizzled<Wide::DEPTH>(rows + 32 * k));
+    sync_warp();
+    ring.advance();
+    ring.release_last(lane);
+  }
+}
+
+FN void run_wide_and_tail(const Params &p, Fragments &left, Stages &ring, Conveyor &conveyor, int row,
+                          int lane) {
+  float tail[HAS_TAIL ? TAIL_COLUMNS / 2 : 8], sums[32];
+  u32 halves[4][4];
+  if (HAS_TAIL) start_sums(tail, biases() + HEAD_COLUMNS + Wide::COLUMNS, lane), pin(tail);
+  pin(left);
+#pragma unroll 1
+  for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    const u32 stage = shared_at(ring.slot * STAGE_BYTES);
+    start_sums(sums, biases() + HEAD_COLUMNS + 64 * chunk, lane);
+    ring.wait_full();
+    pin(sums);
+    mma_fence();
+#pragma unroll
+    for (int k = 0; k < Wide::STEPS * Wide::DEPTH / 16; k++)
+      mma(sums, left[k],
+          operand<Wide::DEPTH>(stage) + k / (Wide::DEPTH / 16) * (WIDE_STEP_BYTES / 16) +
+              k % (Wide::DEPTH / 16) * 2);
+    mma_commit();
+    if (HAS_TAIL) {
+      mma_wait<1>();
+      if (chunk) ring.release_last(lane);
+    }
+    mma_wait<0>();
+    pin(sums);
+    ring.advance();
+    if (!HAS_TAIL) ring.release_last(lane);
+    conveyor.finish<Wide>(p, halves, sums, 0, row, 64 * chunk, [&] {
+      if (!HAS_TAIL) return;
+      pin(halves);
+      mma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; k++) mma(tail, halves[k], operand<64>(stage + WIDE_BYTES) + 2 * k);
+      mma_commit();
+    });
+  }
+  if (!HAS_TAIL) return;
+  mma_wait<0>();
+  pin(tail);
+  ring.release_last(lane);
+#pragma unroll
+  for (int i = 0; i < TAIL_COLUMNS / WIDTH<Tail>; i++) {
+    u32 last[WIDTH<Tail> / 16][4];
+    conveyor.finish<Tail>(p, last, tail, i, row, i * WIDTH<Tail>, [] {});
+  }
+}
+
+FN void consume(const Params &p, int warp, int lane) {
+  Stages ring(shared_at(BARRIERS_AT));
+  Conveyor conveyor(warp);
+  wait_for_inputs();
+  for (int slot = 0; slot < SLOTS - 1; slot++) conveyor.fetch(p, slot);
+  for (int row = blockIdx.x * TILE_ROWS; has_tile(p, row); row += gridDim.x * TILE_ROWS) {
+    Fragments left;
+#if HAS_HEAD
+    run_head<Head>(p, left, ring, conveyor, row + 16 * warp, warp, lane);
+#endif
+    take_inputs(left, ring, warp, lane);
+    run_wide_and_tail(p, left, ring, conveyor, row + 16 * warp, lane);
+  }
+  if (elect_one()) store_wait_read<0>();
+}
+
+FN void set_up(const Params &p, int warp, int lane) {
+  if (warp == WARPS) {
+    Stages(shared_at(BARRIERS_AT)).init(lane, WARPS);
+    for (int i = lane; i < WARPS * SLOTS; i += 32)
+      barrier_init(shared_at(BARRIERS_AT + Stages::BARRIER_BYTES + 8 * i), 1);
+    barrier_init_fence();
+  }
+  if (threadIdx.x == 0) {
+#if HAS_HEAD
+    prefetch_input_maps<Head>(p), prefetch_output_maps<Head>(p);
+#else
+    prefetch_input_maps<Wide>(p);
+#endif
+    prefetch_output_maps<Wide>(p), prefetch_output_maps<Tail>(p);
+  }
+  for (int i = threadIdx.x; i < HEAD_COLUMNS + Wide::COLUMNS + TAIL_COLUMNS; i += THREADS) {
+    const int wide = i - HEAD_COLUMNS, tail = wide - Wide::COLUMNS;
+    biases()[i] = *(wide < 0 ? Head::bias(p) + i : tail < 0 ? Wide::bias(p) + wide : Tail::bias(p) + tail);
+  }
+}
+
+#if SHARERS > 1
+CLUSTER_KERNEL(THREADS, RESIDENT, SHARERS) {
+#else
+KERNEL(THREADS, RESIDENT) {
+#endif
+  const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  start_next_kernel();
+  set_up(p, warp, lane);
+  sync_block();
+  if (SHARERS > 1) cluster_arrive(), cluster_wait();
+  // With several consumers, a whole warpgroup fetches, so that it can hand them its registers.
+  if (warp >= WARPS) {
+    if constexpr (GROUPS > 1) release_registers<GROUPS == 2 ? 40 : 32>();
+    if (warp == WARPS && elect_one()) produce(p);
+    sync_warp();
+    if (SHARERS > 1) cluster_arrive(), cluster_wait();
+  } else {
+    if constexpr (GROUPS > 1) claim_registers<GROUPS == 2 ? 232 : 160>();
+    consume(p, warp, lane);
+    sync_warp();
+    if (SHARERS > 1) cluster_arrive(), cluster_wait();
+  }
+}

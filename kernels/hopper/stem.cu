@@ -1,0 +1,165 @@
+// A convolution over a few channels, straight from the model's input, with the max-pooling after it if any.
+//
+// A block converts a patch of the input to cells of 8 halves: cell x of a row holds the STRIDE_X pixels from
+// x STRIDE_X on, with their channels, in PLANES planes. The windows of neighbouring results then lie one cell
+// apart, which is just how a product reads the columns of its right operand, so no window is ever copied.
+// The weights of 64 result channels are the left operand, and stay in registers.
+#include "hopper/tiles.cuh"
+
+typedef Product::First Filter;
+constexpr int REACH = (Filter::TAPS_X + Filter::STRIDE_X - 1) / Filter::STRIDE_X; // cells under a filter row
+constexpr int CELLS = Filter::TAPS_Y * PLANES * REACH, STEPS = (CELLS + 1) / 2, PITCH = PIXELS + REACH - 1;
+constexpr int PATCH_ROWS =
+    ((TILE_HEIGHT - 1) * POOL_STRIDE_Y + POOL_Y - 1) * Filter::STRIDE_Y + Filter::TAPS_Y;
+constexpr int PATCH_CELLS = PATCH_ROWS * PITCH, ROW_BYTES = PIXELS * 128;
+constexpr int COLUMN_TILES = (Product::COLUMNS + 63) / 64;
+
+struct Tile {
+  int image, x, y;    // of its first stored pixel
+  int conv_x, conv_y; // of the first convolution result under that
+};
+
+// Memory latency is all this costs, so each thread has many loads in flight.
+FN void load_patch(const Params &p, const Tile &tile, uint4 *patch) {
+  constexpr int TURNS = (PATCH_CELLS + 127) / 128, TOGETHER = PLANES > 1 ? 3 : 6;
+  constexpr int BATCHES = (TURNS + TOGETHER - 1) / TOGETHER, BATCH = (TURNS + BATCHES - 1) / BATCHES;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < PATCH_CELLS; first += 128 * BATCH) {
+    float values[BATCH][8 * PLANES] = {};
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      const u32 cell = first + 128 * i;
+      const int y = tile.conv_y * Filter::STRIDE_Y - Filter::pad_y(p) + cell / PITCH;
+#pragma unroll
+      for (int k = 0; k < Filter::STRIDE_X * CHANNELS; k++) {
+        const int x = (tile.conv_x + cell % PITCH) * Filter::STRIDE_X - Filter::pad_x(p) + k / CHANNELS;
+        const bool inside = (u32)x < INPUT_WIDTH && (u32)y < INPUT_HEIGHT;
+        const float value = input(p, tile.image, k % CHANNELS, inside ? y : 0, inside ? x : 0);
+        values[i][k] = inside ? value : 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; i++)
+#pragma unroll
+      for (int plane = 0; plane < PLANES; plane++) {
+        const u32 cell = first + 128 * i;
+        const float *v = values[i] + 8 * plane;
+        if (cell < PATCH_CELLS)
+          patch[(cell / PITCH * PLANES + plane) * PITCH + cell % PITCH] = make_uint4(
+              pack_f16(v[0], v[1]), pack_f16(v[2], v[3]), pack_f16(v[4], v[5]), pack_f16(v[6], v[7]));
+      }
+  }
+}
+
+// One row of the convolution, as pairs of pixels. Outside the result it is minus infinity.
+FN void convolve_row(const Params &p, u32 (&halves)[PIXELS / 4], const u32 (&weights)[STEPS][4], float2 bias,
+                     const Tile &tile, u32 patch, int row, int channel) {
+  const int y = tile.conv_y + row;
+  if ((u32)y >= (u32)Product::height(p)) {
+#pragma unroll
+    for (int j = 0; j < PIXELS / 4; j++) halves[j] = 0xFC00FC00;
+    return;
+  }
+  float sums[PIXELS / 2];
+#pragma unroll
+  for (int j = 0; j < PIXELS / 2; j++) sums[j] = j & 2 ? bias.y : bias.x;
+  const u64 start = plain_operand(patch + row * (Filter::STRIDE_Y * PLANES * PITCH * 16));
+  pin(sums);
+  mma_fence();
+#pragma unroll
+  for (int step = 0; step < STEPS; step++) {
+    const int a = 2 * step, b = min(a + 1, CELLS - 1);
+    const int first = a / REACH * PITCH + a % REACH, second = b / REACH * PITCH + b % REACH;
+    mma(sums, weights[step], start + first + ((second - first) << 16));
+  }
+  mma_commit();
+  mma_wait<0>();
+  pin(sums);
+#pragma unroll
+  for (int j = 0; j < PIXELS / 4; j++) {
+    float pair[2];
+#pragma unroll
+    for (int e = 0; e < 2; e++) {
+      const int x =
+          min(max(tile.conv_x + j / 2 * 8 + (int)threadIdx.x % 4 * 2 + e, 0), Product::width(p) - 1);
+      pair[e] = Product::finish(p, sums[2 * j + e], 0,
+                                (tile.image * Product::height(p) + y) * Product::width(p) + x,
+                                min(channel + j % 2 * 8, Product::COLUMNS - 1));
+    }
+    halves[j] = pack_f16(pair[0], pair[1]);
+  }
+}
+
+// Turns the row to channels-last in shared memory, pools along it, and stores 16 bytes a thread.
+FN void store_row(const Params &p, const u32 (&halves)[PIXELS / 4], const Tile &tile, int y, int column) {
+  const u32 row = shared_address(shared_memory());
+  const int lane = threadIdx.x % 32, piece = threadIdx.x % 8;
+  sync_block();
+#pragma unroll
+  for (int j = 0; j < PIXELS / 16; j++)
+    store_matrices_transposed(swizzled<64>(row + (16 * j + lane / 16 * 8 + lane % 8) * 128 +
+                                           threadIdx.x / 32 * 32 + lane / 8 % 2 * 16),
+                              {halves[4 * j], halves[4 * j + 1], halves[4 * j + 2], halves[4 * j + 3]});
+  sync_block();
+#pragma unroll
+  for (int turn = 0; turn < (TILE_WIDTH + 15) / 16; turn++) {
+    const int x = 16 * turn + threadIdx.x / 8;
+    if (x >= TILE_WIDTH || tile.x + x >= RESULT_WIDTH || column + 8 * piece >= Product::COLUMNS) break;
+    uint4 most;
+#pragma unroll
+    for (int tap = 0; tap < POOL_X; tap++) {
+      // A tap outside the row repeats the nearest one inside, which changes no maximum.
+      const int pixel = min(max(x * POOL_STRIDE_X + tap, -tile.conv_x), Product::width(p) - 1 - tile.conv_x);
+      const uint4 v = *(const uint4 *)(shared_memory() + swizzled<64>(pixel * 128 + piece * 16));
+      most = tap ? make_uint4(max_pairs(most.x, v.x), max_pairs(most.y, v.y), max_pairs(most.z, v.z),
+                              max_pairs(most.w, v.w))
+                 : v;
+    }
+    *(uint4 *)(RESULT + (i64)tile.image * RESULT_STRIDE_IMAGE + (i64)y * RESULT_STRIDE_Y +
+               (i64)(tile.x + x) * RESULT_STRIDE_X + column + 8 * piece) = most;
+  }
+}
+
+KERNEL(128, RESIDENT) {
+  start_next_kernel();
+  const int column = blockIdx.x % COLUMN_TILES * 64,
+            channel = column + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  u32 weights[STEPS][4];
+#pragma unroll
+  for (int step = 0; step < STEPS; step++) {
+    const uint4 v = ((const uint4 *)WEIGHTS)[(column / 64 * STEPS + step) * 128 + threadIdx.x];
+    weights[step][0] = v.x, weights[step][1] = v.y, weights[step][2] = v.z, weights[step][3] = v.w;
+  }
+  const float2 bias = make_float2(Product::bias(p)[channel], Product::bias(p)[channel + 8]);
+  wait_for_inputs();
+
+  const u32 across = (RESULT_WIDTH + TILE_WIDTH - 1) / TILE_WIDTH,
+            down = (RESULT_HEIGHT + TILE_HEIGHT - 1) / TILE_HEIGHT;
+  const u32 patch = shared_address(shared_memory()) + ROW_BYTES;
+  for (u32 index = blockIdx.x / COLUMN_TILES; index < IMAGES * down * across;
+       index += gridDim.x / COLUMN_TILES) {
+    const int x = index % across * TILE_WIDTH, y = index / across % down * TILE_HEIGHT;
+    const Tile tile = {(int)(index / across / down), x, y, x * POOL_STRIDE_X - POOL_PAD_X,
+                       y * POOL_STRIDE_Y - POOL_PAD_Y};
+    load_patch(p, tile, (uint4 *)(shared_memory() + ROW_BYTES));
+    async_fence();
+    sync_block();
+    // Windows that overlap share one row, which is kept for the next.
+    constexpr int SHARED_ROWS = POOL_Y - POOL_STRIDE_Y;
+    const int rows = min(TILE_HEIGHT, RESULT_HEIGHT - y) * POOL_STRIDE_Y + SHARED_ROWS;
+    u32 most[PIXELS / 4] = {};
+#pragma unroll 1
+    for (int row = 0; row < rows; row++) {
+      u32 latest[PIXELS / 4];
+      convolve_row(p, latest, weights, bias, tile, patch, row, channel);
+      const bool opens = row % POOL_STRIDE_Y == 0,
+                 closes = row >= SHARED_ROWS && (row + 1 - SHARED_ROWS) % POOL_STRIDE_Y == 0;
+#pragma unroll
+      for (int j = 0; j < PIXELS / 4; j++)
+        most[j] = opens && !SHARED_ROWS ? latest[j] : max_pairs(most[j], latest[j]);
+      if (closes) store_row(p, most, tile, y + (row - SHARED_ROWS) / POOL_STRIDE_Y, column);
+#pragma unroll
+      for (int j = 0; j < PIXELS / 4; j++) most[j] = opens ? latest[j] : most[j];
+    }
+  }
+}

@@ -1,0 +1,184 @@
+/* Products that follow one another pixel by pixel, as in a bottleneck or a perceptron: the tactics of
+ * kernels/hopper/chain.cu. */
+#include "base/integer.h"
+#include "tactics/hopper/families.h"
+#include "tactics/hopper/product.h"
+
+#include <math.h>
+
+enum { HEAD, WIDE, TAIL, ROLES };
+enum { BARRIER_BYTES = 1024, STRIP_BYTES = 2048, MOST_STAGES = 16 };
+
+typedef struct Chain {
+  Product products[ROLES]; /* one without units is absent */
+  int unit_count;
+} Chain;
+
+typedef struct Choice {
+  const Chain *chain;
+  int groups, resident, sharers, slots, stages;
+} Choice;
+
+static bool has(const Chain *chain, int role) { return chain->products[role].unit_count > 0; }
+static int columns(const Chain *chain, int role) { return (int)chain->products[role].columns; }
+static int depth(const Chain *chain, int role) {
+  return chain->products[role].steps * chain->products[role].depth;
+}
+
+/* Whether `next` reads the result of `last` row for row. That input is made its first. */
+static bool follows(const Product *last, Product *next) {
+  if (next->input_count == 2 && next->inputs[1].x == last->result) {
+    const ProductInput shortcut = next->inputs[0];
+    next->inputs[0] = next->inputs[1];
+    next->inputs[1] = shortcut;
+  }
+  const ProductInput *input = &next->inputs[0];
+  return input->x == last->result && input->is_matrix && next->column_axis == last->column_axis &&
+         input->steps * (int64_t)next->depth == last->columns;
+}
+
+/* A result is not in memory until the kernel ends, so only the next product can have it. */
+static bool is_passed_only_on(const Site *site, const Chain *chain, int role) {
+  int readers = 0;
+  EACH(user, chain->products[role].result->users) readers += site_holds(site, chain->unit_count, *user);
+  for (int i = 0; i < chain->unit_count; i++)
+    EACH(node, site->units[i].nodes)
+      EACH(input, (*node)->inputs)
+        if (!site_holds(site, chain->unit_count, (*input)->producer) && (*input)->producer &&
+            node_is_free((*input)->producer) &&
+            (*input)->layout.owner == chain->products[role].result->layout.owner)
+          return false;
+  return readers == 1;
+}
+
+static bool match_chain(const Site *site, const int *unit_counts, Chain *chain) {
+  *chain = (Chain){0};
+  const Product *last = NULL;
+  for (int role = HEAD; role < ROLES; role++) {
+    Product *product = &chain->products[role];
+    if (!unit_counts[role]) continue;
+    if (!product_match(site, chain->unit_count, unit_counts[role], product) ||
+        !product_is_fetchable(product) || !product->result_is_matrix || (last && !follows(last, product)))
+      return false;
+    if (role == WIDE ? product->columns % 64 != 0
+                     : product->columns % 32 != 0 || product->columns > MOST_TILE_COLUMNS)
+      return false;
+    chain->unit_count += unit_counts[role];
+    last = product;
+  }
+  return (!has(chain, HEAD) || is_passed_only_on(site, chain, HEAD)) &&
+         (!has(chain, TAIL) || (chain->products[TAIL].depth == 64 && is_passed_only_on(site, chain, WIDE)));
+}
+
+static int registers(const Chain *chain) {
+  const int for_head = columns(chain, HEAD) / 2 + 32;
+  const int for_wide = depth(chain, WIDE) / 4 + 48 + columns(chain, TAIL) / 2;
+  return (int)max_of(for_head, for_wide) + 24;
+}
+
+static int stage_bytes(const Choice *c) {
+  const Chain *chain = c->chain;
+  const int rows = 64 * c->groups, head = (rows + columns(chain, HEAD)) * chain->products[HEAD].depth * 2;
+  const int input = rows * chain->products[WIDE].depth * 2,
+            chunk = (depth(chain, WIDE) + columns(chain, TAIL)) * 128;
+  return (int)round_up(max_of(head, max_of(input, chunk)), 1024);
+}
+
+static int bytes_beside_stages(const Choice *c) {
+  const int biases = columns(c->chain, HEAD) + columns(c->chain, WIDE) + columns(c->chain, TAIL);
+  return 4 * c->groups * c->slots * STRIP_BYTES + 4 * biases + BARRIER_BYTES;
+}
+
+static Dim tile_count(const Choice *c) {
+  return dim_times(dim_ceil_div(c->chain->products[WIDE].rows, dim_of(64 * (int64_t)c->groups * c->sharers)),
+                   c->sharers);
+}
+
+static double estimate(const Choice *c, const Site *site) {
+  const DeviceInfo *device = site->device;
+  const Chain *chain = c->chain;
+  const double tiles = (double)dim_optimum(tile_count(c)), rows = 64 * c->groups;
+  const double in_turn = ceil(tiles / device->multiprocessors),
+               together = fmin(in_turn, c->resident) * c->groups;
+  double weights = 0, finished = 0;
+  for (int role = HEAD; role < ROLES; role++) {
+    weights += 2.0 * depth(chain, role) * columns(chain, role);
+    finished += columns(chain, role);
+  }
+  const double moved =
+      rows * 2 *
+      (depth(chain, has(chain, HEAD) ? HEAD : WIDE) + 2 * columns(chain, WIDE) + columns(chain, TAIL));
+  const double multiplying = rows * weights / (device->fp16_flops / device->multiprocessors);
+  const double working = fmax(multiplying, (multiplying + finished * c->groups * 5e-9) / fmin(together, 1.6));
+  const double busy = in_turn * fmax(working, (weights + moved) / MULTIPROCESSOR_INTAKE);
+  const double from_l2 = tiles * (weights / c->sharers + moved) / (L2_OVER_MEMORY * device->bytes_per_second);
+  return STEP_LATENCY + overlapped(busy, from_l2, memory_seconds(site, chain->unit_count)) +
+         0.5e-6 * c->sharers;
+}
+
+static void offer(const Site *site, const Chain *chain, Tactics *tactics) {
+  static const struct {
+    int groups, resident, registers, slots;
+  } shapes[] = {{1, 1, 255, 5}, {1, 2, 168, 4}, {2, 1, 232, 3},
+                {2, 1, 232, 5}, {3, 1, 160, 3}, {3, 1, 160, 4}};
+  for (int i = 0; i < COUNT_OF(shapes); i++)
+    for (int sharers = 1; sharers <= 2; sharers++) {
+      Choice choice = {chain, shapes[i].groups, shapes[i].resident, sharers, shapes[i].slots, 0};
+      const int room = shared_budget(site->device, choice.resident) - bytes_beside_stages(&choice);
+      choice.stages = (int)min_of(room / stage_bytes(&choice), MOST_STAGES);
+      if (choice.stages < 3 || registers(chain) > shapes[i].registers) continue;
+      const char *name =
+          arena_format(site->arena, "%d rows, %d stages, %d slots, %d resident%s", 64 * choice.groups,
+                       choice.stages, choice.slots, choice.resident, sharers > 1 ? ", multicast" : "");
+      PUSH(site->arena, *tactics,
+           (Tactic){.unit_count = chain->unit_count,
+                    .name = name,
+                    .estimate = estimate(&choice, site),
+                    .choice = arena_copy(site->arena, &choice, sizeof choice)});
+    }
+}
+
+static void propose(const Site *site, Tactics *tactics) {
+  static const int unit_counts[][ROLES] = {{1, 1, 0}, {1, 2, 0}, {0, 1, 1}, {0, 2, 1}, {1, 1, 1}, {1, 2, 1}};
+  for (int i = 0; i < COUNT_OF(unit_counts); i++) {
+    Chain chain;
+    if (match_chain(site, unit_counts[i], &chain))
+      offer(site, arena_copy(site->arena, &chain, sizeof chain), tactics);
+  }
+}
+
+static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
+  static const char *const names[ROLES] = {"Head", "Wide", "Tail"};
+  const Choice *c = tactic->choice;
+  const Chain *chain = c->chain;
+  const int rows = 64 * c->groups, threads = c->groups == 1 ? 160 : 128 * c->groups + 128;
+  Launch *launch = recipe_launch(recipe, "hopper/chain.cu");
+  const Setting settings[] = {{"HAS_HEAD", has(chain, HEAD)},
+                              {"HAS_TAIL", has(chain, TAIL)},
+                              {"GROUPS", c->groups},
+                              {"THREADS", threads},
+                              {"RESIDENT", c->resident},
+                              {"SHARERS", c->sharers},
+                              {"SLOTS", c->slots},
+                              {"STAGES", c->stages},
+                              {"STAGE_BYTES", stage_bytes(c)}};
+  launch_settings(launch, settings, COUNT_OF(settings));
+  for (int role = HEAD; role < ROLES; role++) {
+    const Product *product = &chain->products[role];
+    if (!has(chain, role)) {
+      launch_define(launch, names[role], "Wide"); /* so that code which never runs still compiles */
+      continue;
+    }
+    const bool is_first = role == HEAD || (role == WIDE && !has(chain, HEAD));
+    product_describe(launch, site, chain->unit_count, product, names[role],
+                     (Transport){is_first ? rows : 0, rows, .strip_width = product->columns % 64 ? 32 : 64,
+                                 .unstored = site_keeps(site, chain->unit_count, product->result)});
+  }
+  const int64_t room = max_of(site->device->multiprocessors * c->resident / c->sharers, 1) * c->sharers;
+  launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));
+  launch->step.threads = threads;
+  launch->step.shared_bytes = c->stages * stage_bytes(c) + bytes_beside_stages(c);
+  launch->step.tensor_cores = true;
+}
+
+const Family hopper_chain = {"chain", false, propose, emit};

@@ -1,0 +1,216 @@
+/* A convolution over a few channels, with the conversion before it and the max-pooling after it: the tactics
+ * of kernels/hopper/stem.cu. */
+#include "base/integer.h"
+#include "ir/layout.h"
+#include "tactics/formula.h"
+#include "tactics/hopper/families.h"
+#include "tactics/hopper/product.h"
+
+#include <math.h>
+
+/* The weights take 4 registers a step. */
+enum { MOST_STEPS = 16, MOST_PLANES = 2 };
+
+typedef struct Stem {
+  Product product;
+  int unit_count;
+  const Value *result;
+  int pool[2], pool_stride[2], pool_pad[2];
+  int planes, reach, steps;
+} Stem;
+
+typedef struct Choice {
+  const Stem *stem;
+  int pixels;  /* of the convolution, in a tile's row */
+  int tile[2]; /* of the result */
+  int resident;
+} Choice;
+
+static bool match_pool(const Site *site, Stem *stem) {
+  if (stem->unit_count == site->unit_count) return false;
+  const Unit *unit = &site->units[stem->unit_count];
+  const Node *node = unit->nodes.items[0];
+  if (unit->nodes.count != 1 || node->op != OP_WINDOW || node->window.combiner != COMBINE_MAX ||
+      node->window.rank != 2 || value_only_user(stem->result) != node)
+    return false;
+  stem->result = node_output(node);
+  stem->unit_count++;
+  for (int direction = X; direction <= Y; direction++) {
+    const int axis = 1 - direction;
+    const Dim size = node->window.size[axis], pad = node->window.pad_before[axis];
+    const int64_t stride = node->window.stride[axis], overlap = size.offset - stride;
+    if (!dim_is_constant(size) || !dim_is_constant(pad) || node->window.dilation[axis] != 1 ||
+        size.offset > 4 || overlap < 0 || overlap > 1 || pad.offset < 0 || pad.offset >= size.offset)
+      return false;
+    /* The kernel needs a tap inside in every window. */
+    const Dim last = dim_sub(dim_times(dim_plus(image_size(stem->result, direction), -1), stride), pad);
+    if (dim_range(dim_sub(last, stem->product.size[direction])).max >= 0) return false;
+    stem->pool[direction] = (int)size.offset;
+    stem->pool_stride[direction] = (int)stride;
+    stem->pool_pad[direction] = (int)pad.offset;
+  }
+  return true;
+}
+
+/* `converts`: whether the first unit makes the convolution's input, element by element. */
+static bool match_stem(const Site *site, bool converts, Stem *stem) {
+  *stem = (Stem){.unit_count = converts + 1, .pool = {1, 1}, .pool_stride = {1, 1}};
+  const ProductInput *input = &stem->product.inputs[0];
+  if (!product_match(site, converts, 1, &stem->product) || input->node->op != OP_CONV ||
+      input->node->window.rank != 2 || input->dilation[X] != 1 || input->dilation[Y] != 1 ||
+      stem->product.columns % 8 || input->stride[X] * input->channels > 8 * (int64_t)MOST_PLANES)
+    return false;
+  const Unit *first = &site->units[0];
+  if (converts && (first->anchor || first->outputs.count != 1 || first->outputs.items[0] != input->x ||
+                   value_only_user(input->x) != input->node))
+    return false;
+  stem->product.residual = NULL; /* the epilogue loads it like any operand */
+  stem->result = stem->product.result;
+  stem->planes = (int)ceil_div(input->stride[X] * input->channels, 8);
+  stem->reach = (int)ceil_div(input->taps[X], input->stride[X]);
+  stem->steps = (int)ceil_div((int64_t)input->taps[Y] * stem->planes * stem->reach, 2);
+  return stem->steps <= MOST_STEPS;
+}
+
+static int convolution_rows(const Choice *c) {
+  return (c->tile[Y] - 1) * c->stem->pool_stride[Y] + c->stem->pool[Y];
+}
+
+static int patch_cells(const Choice *c) {
+  const ProductInput *input = &c->stem->product.inputs[0];
+  return ((convolution_rows(c) - 1) * input->stride[Y] + input->taps[Y]) * c->stem->planes *
+         (c->pixels + c->stem->reach - 1);
+}
+
+static int shared_bytes(const Choice *c) { return 128 * c->pixels + 16 * patch_cells(c); }
+
+static Dim tile_count(const Choice *c) {
+  Dim count = c->stem->result->shape.dims[0];
+  for (int direction = X; direction <= Y; direction++)
+    count = dim_mul(count, dim_ceil_div(image_size(c->stem->result, direction), dim_of(c->tile[direction])));
+  return count;
+}
+
+static double estimate(const Choice *c, const Site *site) {
+  const DeviceInfo *device = site->device;
+  const double tiles = (double)(dim_optimum(tile_count(c)) * ceil_div(c->stem->product.columns, 64));
+  const double multiplying = convolution_rows(c) * 2048.0 * c->stem->steps * c->pixels /
+                             (device->fp16_flops / device->multiprocessors);
+  const double waiting =
+      0.7e-6 * ceil(patch_cells(c) / 768.0) + convolution_rows(c) * (0.1e-6 + 2e-9 * c->pixels);
+  const double busy = fmax(ceil(tiles / device->multiprocessors) * multiplying * 1.2,
+                           ceil(tiles / device->multiprocessors / c->resident) * (multiplying + waiting));
+  return STEP_LATENCY + overlapped(busy, 0, memory_seconds(site, c->stem->unit_count));
+}
+
+static void offer(const Site *site, const Stem *found, Tactics *tactics) {
+  if (found->result->type != KILN_FLOAT16 || !layout_has_aligned_rows(found->result, 1)) return;
+  const Stem *stem = arena_copy(site->arena, found, sizeof *found);
+  const int64_t width = max_of(dim_optimum(image_size(stem->result, X)), 1);
+  for (int pixels = 32; pixels <= 128; pixels *= 2)
+    for (int height = 1; height <= 8; height *= 2) {
+      const int64_t across = ceil_div(width, (pixels - stem->pool[X]) / stem->pool_stride[X] + 1);
+      Choice choice = {stem, 0, {(int)ceil_div(width, across), height}, 0};
+      choice.pixels = (int)round_up((choice.tile[X] - 1) * stem->pool_stride[X] + stem->pool[X], 16);
+      if (pixels > 32 && choice.pixels <= pixels / 2) continue;
+      const int registers = 4 * stem->steps + choice.pixels * 3 / 4 + 50;
+      choice.resident = (int)min_of(min_of(512 / registers, 5),
+                                    site->device->shared_per_multiprocessor / (shared_bytes(&choice) + 1024));
+      if (choice.resident < 2) continue;
+      PUSH(site->arena, *tactics,
+           (Tactic){.unit_count = stem->unit_count,
+                    .name = arena_format(site->arena, "%dx%d, %d resident", choice.tile[Y], choice.tile[X],
+                                         choice.resident),
+                    .estimate = estimate(&choice, site),
+                    .choice = arena_copy(site->arena, &choice, sizeof choice)});
+    }
+}
+
+static void propose(const Site *site, Tactics *tactics) {
+  for (int converts = 0; converts <= 1; converts++) {
+    Stem stem;
+    if (!match_stem(site, converts, &stem)) continue;
+    offer(site, &stem, tactics);
+    if (match_pool(site, &stem)) offer(site, &stem, tactics);
+  }
+}
+
+/* For each 64 columns and step, the 8 halves that each thread gives to a product. */
+static void fill_weights(void *memory, const void *state) {
+  const Stem *stem = state;
+  const ProductInput *input = &stem->product.inputs[0];
+  const int64_t taps = (int64_t)input->taps[X] * input->taps[Y];
+  float *weights = NEW(input->weights->graph->arena, float, input->channels *taps);
+  for (int64_t column = 0; column < stem->product.columns; column++) {
+    product_column_weights(input, column, weights);
+    for (int64_t i = 0; i < input->channels * taps; i++) {
+      const int64_t channel = i / taps, y = i % taps / input->taps[X], x = i % input->taps[X];
+      const int64_t place = x % input->stride[X] * input->channels + channel, k = place % 8;
+      const int64_t cell = (y * stem->planes + place / 8) * stem->reach + x / input->stride[X];
+      const int64_t thread = column % 64 / 16 * 32 + column % 8 * 4 + k / 2;
+      const int64_t at = ((column / 64 * stem->steps + cell / 2) * 128 + thread) * 8 + cell % 2 * 4 +
+                         column / 8 % 2 * 2 + k % 2;
+      type_convert((uint16_t *)memory + at, KILN_FLOAT16, &weights[i], KILN_FLOAT32, 1);
+    }
+  }
+}
+
+static void describe_input(Launch *launch, const Site *site, const Stem *stem) {
+  const Value *x = stem->product.inputs[0].x;
+  static const char *const names[] = {"image", "channel", "y", "x"};
+  Dim index[4];
+  for (int axis = 0; axis < 4; axis++)
+    index[axis] = dim_index(x->graph->dims, names[axis], x->shape.dims[axis]);
+  Formula *formula = formula_create(launch, site, stem->unit_count);
+  const char *value = formula_value(formula, x, index), *statements = formula_take(formula);
+  text_format(&launch->code,
+              "FN float input(const Params &p, int image, int channel, int y, int x) {\n%s  return %s;\n}\n",
+              statements, value);
+  launch_define_size(launch, "IMAGES", x->shape.dims[0]);
+  launch_define_size(launch, "INPUT_HEIGHT", x->shape.dims[2]);
+  launch_define_size(launch, "INPUT_WIDTH", x->shape.dims[3]);
+}
+
+static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
+  const Choice *c = tactic->choice;
+  const Stem *stem = c->stem;
+  const Value *result = stem->result;
+  const int64_t column_tiles = ceil_div(stem->product.columns, 64);
+  Launch *launch = recipe_launch(recipe, "hopper/stem.cu");
+  const Setting settings[] = {{"CHANNELS", (int)stem->product.inputs[0].channels},
+                              {"PLANES", stem->planes},
+                              {"PIXELS", c->pixels},
+                              {"TILE_WIDTH", c->tile[X]},
+                              {"TILE_HEIGHT", c->tile[Y]},
+                              {"RESIDENT", c->resident},
+                              {"POOL_X", stem->pool[X]},
+                              {"POOL_Y", stem->pool[Y]},
+                              {"POOL_STRIDE_X", stem->pool_stride[X]},
+                              {"POOL_STRIDE_Y", stem->pool_stride[Y]},
+                              {"POOL_PAD_X", stem->pool_pad[X]},
+                              {"POOL_PAD_Y", stem->pool_pad[Y]}};
+  launch_settings(launch, settings, COUNT_OF(settings));
+  product_describe(launch, site, stem->unit_count, &stem->product, "Product",
+                   (Transport){.unstored = true, .own_weights = true});
+  describe_input(launch, site, stem);
+
+  const Hash key =
+      hash_integer(product_weights_key(&stem->product, "stem"), stem->product.inputs[0].stride[X]);
+  const Address weights = recipe_packed(recipe, key, column_tiles * stem->steps * 2048, fill_weights, stem);
+  launch_define(launch, "WEIGHTS", "%s", launch_pointer(launch, weights, KILN_FLOAT16, READ));
+  launch_define(launch, "RESULT", "%s",
+                launch_pointer(launch, recipe_value(recipe, result), KILN_FLOAT16, WRITE));
+  launch_define_size(launch, "RESULT_HEIGHT", result->shape.dims[2]);
+  launch_define_size(launch, "RESULT_WIDTH", result->shape.dims[3]);
+  launch_define_size(launch, "RESULT_STRIDE_IMAGE", result->layout.strides[0]);
+  launch_define_size(launch, "RESULT_STRIDE_Y", result->layout.strides[2]);
+  launch_define_size(launch, "RESULT_STRIDE_X", result->layout.strides[3]);
+
+  const int64_t room = max_of((int64_t)site->device->multiprocessors * c->resident / column_tiles, 1);
+  launch->step.grid[0] = dim_times(dim_min(tile_count(c), dim_of(room)), column_tiles);
+  launch->step.threads = 128;
+  launch->step.shared_bytes = shared_bytes(c);
+  launch->step.tensor_cores = true;
+}
+
+const Family hopper_stem = {"stem", false, propose, emit};
