@@ -9,9 +9,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from support import Graph, assert_close
-
 import tensorkiln
+from support import Graph, assert_close
 
 slow = pytest.mark.slow
 

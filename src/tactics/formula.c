@@ -192,7 +192,7 @@ const char *formula_value(Formula *formula, const Value *value, const Dim *index
   const Dim elements = dim_settle(shape_elements(&value->shape));
   if (dim_is(formula->guard, 0) || dim_is(elements, 0)) return formula_literal(formula, value->type, NULL);
   if (value->data && dim_is(elements, 1)) return formula_literal(formula, value->type, value->data);
-  Dim key[3 + MAX_RANK] = {dim_of(value->id), dim_of(formula->binding_count), formula->guard}, *at = key + 3;
+  Dim key[3 + MAX_RANK] = {dim_of((intptr_t)value), dim_of(formula->binding_count), formula->guard}, *at = key + 3;
   for (int k = 0; k < value->shape.rank; k++) at[k] = dim_settle(index[k]);
   void **text = table_slot(&formula->scope.values, key, (size_t)(3 + value->shape.rank) * sizeof *key);
   if (!*text) *text = (void *)expand(formula, value, at);

@@ -16,6 +16,9 @@ double estimate_seconds(const Site *site, int launches, double efficiency) {
 
 void offer(const Site *site, Tactics *tactics, const char *name, double seconds, const void *choice,
            size_t bytes) {
+  /* The tuner has no measure of agreement for other types. */
+  const kiln_type type = site_result(site)->type;
+  if (tactics->count && type != KILN_FLOAT32 && type != KILN_FLOAT16) return;
   PUSH(site->arena, *tactics,
        (Tactic){.unit_count = 1,
                 .name = name,
