@@ -1,0 +1,47 @@
+"""The benchmark's check must catch what it is there for, and its table must come out."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT, reference, small_resnet
+
+from bench.command import BenchError
+from bench.workload import Workload
+
+
+@pytest.fixture
+def model(tmp_path):
+    return small_resnet(size=16, blocks=(1,)).save(tmp_path / "small.onnx")
+
+
+def test_the_check_sees_shifted_repeated_and_broken_rows(model, tmp_path):
+    workload = Workload.prepare(model, tmp_path, {})
+    right = reference(model, workload.feeds(12))["output"]
+    assert workload.check([right], 12, "fp32") < 1e-4
+    broken = right.copy()
+    broken[-1, -1] = np.nan
+    for wrong in (np.roll(right, 3, 0), right[[0] * 12], broken, right[:-1]):
+        with pytest.raises(BenchError):
+            workload.check([wrong], 12, "fp16")
+
+
+def test_the_table_has_a_row_for_each_case_and_a_failure_fails(model):
+    command = [
+        sys.executable,
+        "-m",
+        "bench.table",
+        f"{model}:1,5:fp32",
+        "absent:1",
+        "--device=cpu",
+        "--duration=0",
+    ]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("| ")][1:]
+    assert [row[:3] for row in rows] == [
+        ["small.onnx", "1", "FP32"],
+        ["small.onnx", "5", "FP32"],
+        ["absent", "1", "FP16"],
+    ]
+    assert float(rows[1][3]) > 0 and rows[2][3] == "failed" and result.returncode == 1
