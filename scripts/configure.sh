@@ -21,5 +21,6 @@ elif [ ! -f "$CUDA_HOME/include/nvjpeg.h" ] && [ ! -f "$NVJPEG_HOME/include/nvjp
 fi
 
 # libkiln.so opens NVRTC and nvJPEG by name, and the loader then searches these folders too.
-cmake -S "$root" -B "$build" -G Ninja -DCMAKE_BUILD_RPATH="$CUDA_HOME/lib64;$CUDA_HOME/lib;$NVJPEG_HOME/lib"
+cmake -S "$root" -B "$build" -G Ninja \
+  -DCMAKE_SHARED_LINKER_FLAGS="${LDFLAGS:-} '-Wl,-rpath,$CUDA_HOME/lib64:$CUDA_HOME/lib:$NVJPEG_HOME/lib'"
 touch "$build/build.ninja"
