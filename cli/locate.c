@@ -54,7 +54,10 @@ static const char *locate_in_fusion(const Trial *trial, Words inner, Tensors out
   int failing = 0, passing = inner.count;
   while (passing - failing > 1) {
     int middle = (failing + passing) / 2;
-    *(passes(exposing(trial, inner, middle), outputs) ? &passing : &failing) = middle;
+    if (passes(exposing(trial, inner, middle), outputs))
+      passing = middle;
+    else
+      failing = middle;
   }
   return format_text(
       "the fault goes away once '%s' is an output, so it lies where that tensor is fused or reused",

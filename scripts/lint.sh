@@ -8,6 +8,10 @@ git ls-files -z '*.c' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --W
 ruff check || status=1
 ruff format --check || status=1
 mypy || status=1
-git ls-files -z '*.c' | xargs -0 -n 4 -P "$jobs" clang-tidy -p "$build" --quiet 2>&1 |
+
+# omp.h comes from GCC, and names a form of attribute that Clang lacks.
+tidy=(clang-tidy -p "$build" --quiet --extra-arg="-idirafter$(gcc -print-file-name=include)"
+  --extra-arg='-D__malloc__(...)=__malloc__')
+git ls-files -z '*.c' | xargs -0 -n 4 -P "$jobs" "${tidy[@]}" 2>&1 |
   sed '/^[0-9]* warnings\? generated\.$/d' || status=1
 exit $status
