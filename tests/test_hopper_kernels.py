@@ -40,6 +40,11 @@ def residual(g):
     lead_out(g, g.PRelu(y, g.weight(128, 1, 1)))
 
 
+def patches(g):
+    x = lead_in(g, [2, 96, 17, 19])
+    lead_out(g, g.Add(g.LeakyRelu(conv(g, x, 96, 96, 3)), x))
+
+
 def shortcut(g):
     x = lead_in(g, [3, 64, 9, 10])
     y = g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
@@ -97,10 +102,11 @@ def perceptron(g):
 OVERLAPPING = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
 CASES = {
     "pointwise": (layer([3, 256, 7, 13], 256), ["multicast", "split 2", "128x256", "192x128"]),
-    "3x3": (layer([2, 128, 5, 7], 64, 3), ["split 8", "64x16"]),
+    "3x3": (layer([2, 128, 5, 7], 64, 3), ["split 8", "64x16", "patch"]),
     "strided": (layer([2, 96, 19, 17], 96, 3, 2), ["128x96"]),
     "dilated_asymmetric": (layer([1, 16, 20, 21], 40, 3, dilations=[2, 3], pads=[0, 3, 1, 2]), ["128x48"]),
     "odd_channels": (layer([2, 61, 9, 8], 27, 3), ["direct", "128x32"]),
+    "patches": (patches, ["patch 2x8", "by 2x1", "by 1x2", "kept"]),
     "residual": (residual, ["direct", "128x128"]),
     "shortcut": (shortcut, ["wgmma .* for Conv\\d+, Conv"]),
     "to_the_port": (to_the_port, ["direct"]),

@@ -26,7 +26,6 @@ constexpr int TILE_STRIPS = HEAD_STRIPS + WIDE_STRIPS + STRIPS<Tail, TAIL_COLUMN
 constexpr int STRIPS_AT = STAGES * STAGE_BYTES, BIASES_AT = STRIPS_AT + WARPS * SLOTS * STRIP_BYTES;
 constexpr int BARRIERS_AT = BIASES_AT + 4 * (HEAD_COLUMNS + Wide::COLUMNS + TAIL_COLUMNS);
 
-FN u32 shared_at(int offset) { return shared_address(shared_memory()) + offset; }
 FN float *biases() { return (float *)(shared_memory() + BIASES_AT); }
 
 // Sharers go on for as long as the first of them has rows.
@@ -65,11 +64,6 @@ FN void fetch_rows(const Params &p, u32 item, u32 slot, int row, Pixel pixel) {
     load_rows<Wide>(p, to, full, item, row, pixel);
   else if constexpr (INPUT_STEPS > 0)
     load_input<Wide::Second, Wide::DEPTH>(p, to, full, item - HEAD_STEPS, row, pixel);
-}
-
-template <class Product> FN void prefetch_weights(const Params &p) {
-  for (u32 step = blockIdx.x; step < Product::STEPS; step += gridDim.x)
-    prefetch_bytes(weights_at<Product>(p, step, 0), Product::COLUMNS * Product::DEPTH * 2);
 }
 
 FN void produce(const Params &p) {

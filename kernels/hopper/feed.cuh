@@ -45,3 +45,9 @@ template <class Product> FN const char *weights_at(const Params &p, u32 step, u3
   return (const char *)Product::weights(p) +
          ((u64)step * Product::WEIGHT_ROWS + column) * (2 * Product::DEPTH);
 }
+
+// Into L2, each block a share.
+template <class Product> FN void prefetch_weights(const Params &p) {
+  for (u32 step = blockIdx.x; step < Product::STEPS; step += gridDim.x)
+    prefetch_bytes(weights_at<Product>(p, step, 0), Product::COLUMNS * Product::DEPTH * 2);
+}

@@ -3,6 +3,8 @@
 #include "ptx/hopper.cuh"
 #include "ptx/wgmma.cuh"
 
+FN u32 shared_at(int offset) { return shared_address(shared_memory()) + offset; }
+
 // A tile's rows hold WIDTH halves (16, 32 or 64) and are swizzled over their own length.
 template <int WIDTH> FN u32 swizzled(u32 address) { return address ^ (address >> 7 & (WIDTH / 8 - 1)) << 4; }
 

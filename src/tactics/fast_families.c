@@ -1,4 +1,4 @@
 /* The families that compete with the general ones. */
 #include "tactics/hopper/families.h"
 
-const Family *const fast_families[] = {&hopper_product, &hopper_stem, &hopper_chain, NULL};
+const Family *const fast_families[] = {&hopper_product, &hopper_stem, &hopper_chain, &hopper_patch, NULL};

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-extern const Family hopper_product, hopper_stem, hopper_chain;
+extern const Family hopper_product, hopper_stem, hopper_chain, hopper_patch;
 
 /* Shared memory that each of `resident` blocks on a multiprocessor can have; the driver keeps 1 KiB of each.
  */

@@ -43,6 +43,9 @@ bool product_match(const Site *site, int first, int unit_count, Product *product
 /* Whether tensor maps can fetch every input. */
 bool product_is_fetchable(const Product *product);
 
+/* How far the last tap lies from the first. */
+static inline int product_reach(const ProductInput *input, int direction) { return (input->taps[direction] - 1) * input->dilation[direction]; }
+
 /* Where the last window starts, counted from the last pixel of x. */
 Dim product_last_window(const Product *product, const ProductInput *input, int direction);
 
@@ -70,14 +73,11 @@ Address product_pack_bias(Recipe *recipe, const Product *product);
 typedef struct Transport {
   int fetched_rows, second_rows; /* in one tensor copy of each input; 0 if the kernel gets it by itself */
   int strip_width;  /* columns in one tensor copy of the result and residual; 0 for plain loads and stores */
+  int strip_height; /* if not 0, strips are 8 pixels by this many, and the input comes in patches for them */
   bool unstored;    /* the result stays on the chip */
-  bool in_squares;  /* strips are 2 rows of 8 pixels, not 16 pixels in a row */
   bool own_weights; /* the kernel packs them by itself */
 } Transport;
 
 /* Writes the struct that kernels/hopper reads. The launch runs `unit_count` units of the site. */
 void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product,
                       const char *name, Transport transport);
-
-/* A tiled map of a convolution tensor: channels, X, Y, image. */
-TensorMapRecipe image_map(const Value *value, int box_channels, int box_width, int box_height);
