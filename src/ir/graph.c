@@ -37,6 +37,7 @@ Graph *graph_create_body(Graph *parent) {
   Graph *body = graph_create(parent->arena, parent->dims);
   body->parent = parent;
   body->origin = parent->origin;
+  body->skipped = parent->skipped;
   return body;
 }
 

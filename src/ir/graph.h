@@ -189,6 +189,7 @@ struct Graph {
   Ports inputs, outputs;
   Nodes nodes;        /* each after those it depends on, by operand or by symbol */
   const char *origin; /* given to new nodes */
+  Dim skipped;        /* 1 when a branch does not run, which excuses it from its checks */
   int value_count;    /* kept in the outermost graph */
 };
 

@@ -13,7 +13,5 @@ Value *node_finish(Node *node, kiln_type type, const Shape *shape);
 /* The type of a result that is computed from both. */
 static inline kiln_type common_type(kiln_type a, kiln_type b) { return a == b ? a : type_computed_in(a); }
 
-/* Grows the first `rank` sizes of `shape` to what they and those of `other` broadcast to. */
-void shape_broadcast(Graph *graph, Shape *shape, const Shape *other, int rank);
 /* `x` as a broadcast operand for the first `rank` sizes of `shape`. */
 Value *value_align(Value *x, const Shape *shape, int rank);

@@ -5,15 +5,23 @@
 
 #include "ir/graph.h"
 
-/* Makes `condition` a check unless it is certain. The message reads "`what`: `a` and `b`"; `b` may be NULL.
- */
+Dim size_product(const Value *x, unsigned axes);
+static inline Dim dim_at_most(Dim a, Dim b) { return dim_sub(dim_of(1), dim_less(b, a)); }
+
+/* Makes `condition`, 1 or 0, a check unless it is certain; fails if it can never hold. */
+void graph_require(Graph *graph, Dim condition, const char *message);
+/* Likewise. The message reads "`what`: `a` and `b`"; `b` may be NULL. */
 void require_shapes(Graph *graph, Dim condition, const char *what, const Shape *a, const Shape *b);
+
+/* Grows the first `rank` sizes of `shape` to what they and those of `other` broadcast to. */
+void shape_broadcast(Graph *graph, Shape *shape, const Shape *other, int rank);
 
 /* `data` must live as long as the graph. */
 Value *op_constant(Graph *graph, kiln_type type, const Shape *shape, const void *data);
 Value *op_scalar(Graph *graph, kiln_type type, double number); /* rank 0 */
 Value *op_iota(Graph *graph, Dim count);
 Value *op_sizes(Graph *graph, kiln_type type, const Shape *shape, const Dim *sizes);
+Value *op_size(Graph *graph, kiln_type type, Dim size); /* rank 0; floats too */
 
 /* These broadcast as NumPy does; a constant of lower rank stays a constant. */
 Value *op_unary(ScalarOp op, Value *x);

@@ -29,14 +29,26 @@ Value *node_finish(Node *node, kiln_type type, const Shape *shape) {
   return result;
 }
 
-void require_shapes(Graph *graph, Dim condition, const char *what, const Shape *a, const Shape *b) {
+Dim size_product(const Value *x, unsigned axes) {
+  Dim product = dim_of(1);
+  for (int axis = 0; axis < x->shape.rank; axis++)
+    if (axes >> axis & 1) product = dim_mul(product, x->shape.dims[axis]);
+  return product;
+}
+
+void graph_require(Graph *graph, Dim condition, const char *message) {
   Range range = dim_range(condition);
-  if (range.min > 0) return;
-  Arena *arena = graph->arena;
-  const char *message = arena_format(arena, "%s: %s%s%s", what, shape_text(arena, a), b ? " and " : "",
-                                     b ? shape_text(arena, b) : "");
   if (range.max <= 0) fail(KILN_INVALID_DATA, "%s", message);
-  dim_require(graph->dims, condition, "node %s: %s", graph->origin, message);
+  if (range.min <= 0)
+    dim_require(graph->dims, dim_max(condition, graph->skipped), "node \"%s\": %s", graph->origin, message);
+}
+
+void require_shapes(Graph *graph, Dim condition, const char *what, const Shape *a, const Shape *b) {
+  if (dim_range(condition).min > 0) return;
+  Arena *arena = graph->arena;
+  graph_require(graph, condition,
+                arena_format(arena, "%s: %s%s%s", what, shape_text(arena, a), b ? " and " : "",
+                             b ? shape_text(arena, b) : ""));
 }
 
 Value *op_constant(Graph *graph, kiln_type type, const Shape *shape, const void *data) {
@@ -74,6 +86,11 @@ Value *op_sizes(Graph *graph, kiln_type type, const Shape *shape, const Dim *siz
   Value *result = node_add_output(graph, node, type, shape);
   node_append(graph, node);
   return result;
+}
+
+Value *op_size(Graph *graph, kiln_type type, Dim size) {
+  if (!type_is_float(type) || dim_is_constant(size)) return op_sizes(graph, type, &(Shape){0}, &size);
+  return op_cast(op_size(graph, KILN_INT64, size), type);
 }
 
 /* Two open sizes are taken to be equal, which keeps indexing simple. The exception is one that is 1 at the

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-static Dim at_most(Dim a, Dim b) { return dim_less(a, dim_plus(b, 1)); }
-
 Value *op_view(Value *x, const Shape *shape, const ViewAxis *view) {
   bool changes = !shape_same(&x->shape, shape);
   for (int axis = 0; axis < x->shape.rank && !changes; axis++) {
@@ -104,8 +102,8 @@ Value *op_concat(Value *const *parts, int count, int axis) {
 Value *op_pad(Value *x, const Dim *before, const Dim *after, Value *filling) {
   Shape shape = x->shape;
   for (int axis = 0; axis < shape.rank; axis++) {
-    require_shapes(x->graph, at_most(dim_of(0), dim_min(before[axis], after[axis])), "a padding is negative",
-                   &x->shape, NULL);
+    require_shapes(x->graph, dim_at_most(dim_of(0), dim_min(before[axis], after[axis])),
+                   "a padding is negative", &x->shape, NULL);
     shape.dims[axis] = dim_add(shape.dims[axis], dim_add(before[axis], after[axis]));
   }
   if (shape_same(&shape, &x->shape)) return x;
@@ -122,8 +120,8 @@ static void add_indices(Node *node, const Shape *shape, const Addressing *addres
     int followed = node->addressing.axis[axis] = addressing->axis[axis];
     Dim size = data->shape.dims[axis];
     if (followed != NO_AXIS) {
-      require_shapes(graph, at_most(shape->dims[followed], size), "the indices reach outside the data", shape,
-                     &data->shape);
+      require_shapes(graph, dim_at_most(shape->dims[followed], size), "the indices reach outside the data",
+                     shape, &data->shape);
       continue;
     }
     if (node->op == OP_GATHER && dim_range(size).min < 1)

@@ -20,3 +20,9 @@ OnnxModel onnx_open(Arena *arena, const char *path);
 /* Uses the options' shapes, constants, examples and marked outputs. Open input sizes are plain symbols. The
  * graph comes back pruned and verified. All unsupported operators are named in one failure. */
 Graph *onnx_import(Arena *arena, const OnnxModel *model, const kiln_build_options *options);
+
+/* The inputs that have no initializer, in order, as the model declares them: an open size is -1. */
+int onnx_inputs(Arena *arena, const OnnxModel *model, kiln_tensor_info **inputs);
+
+/* A TensorProto, as in a .pb file. */
+kiln_tensor onnx_read_tensor(Arena *arena, Bytes proto);

@@ -1,0 +1,53 @@
+/* The operator table, in families. docs/operators.md is generated from the rows. */
+#pragma once
+
+#include "onnx/vocabulary.h"
+
+#include <limits.h>
+#include <math.h>
+
+enum { ANY_NUMBER = INT_MAX };
+#define ROW(operator_name, inputs, ...)                                                                      \
+  { .name = operator_name, .most_inputs = inputs, .lower = __VA_ARGS__ }
+
+/* clang-format off */
+#define OPERATOR_FAMILIES(X) \
+  X(elementwise) X(activation) X(shape) X(slicing) X(convolution) X(pooling) X(matrix) X(normalisation) \
+  X(reduction) X(generator) X(indexing)
+/* clang-format on */
+
+/* Each ends with an empty row. */
+#define DECLARE_FAMILY(family) extern const Operator family##_operators[];
+OPERATOR_FAMILIES(DECLARE_FAMILY)
+DECLARE_FAMILY(microsoft)
+
+/* ---- Lowerings that more than one family uses ---- */
+
+Value *gelu(Value *x, bool by_tanh);
+/* The activation that ONNX calls `name`. It takes its parameters, if it has any, off the front of the lists.
+ */
+Value *activate(Value *x, const char *name, Numbers *alphas, Numbers *betas);
+
+/* The sliding window that a node's attributes describe, over an input of the given spatial sizes. */
+typedef struct Geometry {
+  Window window;
+  Dim pad_after[MAX_SPATIAL], result[MAX_SPATIAL];
+} Geometry;
+/* `taps` is NULL where kernel_shape gives them. */
+Geometry window_attributes(const Call *call, int rank, const Dim *taps);
+Geometry window_geometry(const Call *call, int rank, const Dim *sizes, const Dim *taps);
+Geometry transposed_geometry(const Call *call, int rank, const Dim *sizes, const Dim *taps);
+/* Where along spatial axis `k` each tap of each window lies: the taps run along `tap_axis` of `rank`, and the
+ * windows along `window_axis`. */
+Value *tap_positions(Graph *graph, const Geometry *geometry, int k, int window_axis, int tap_axis, int rank);
+Value *window_starts(Graph *graph, const Geometry *geometry, int k, int axis, int rank);
+
+Value *convolve(const Call *call, Value *x, Value *filter, bool transposed);
+Value *add_bias(Value *x, Value *bias); /* one a channel, or NULL */
+
+Values split_by_sizes(Value *x, int axis, Sizes sizes);
+Sizes even_parts(Graph *graph, Dim total, Dim each, int count); /* the last takes what is left */
+
+Value *lower_gemm(Call *call);
+Value *lower_quantize(Call *call);
+Value *lower_dequantize(Call *call);

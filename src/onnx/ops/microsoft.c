@@ -1,0 +1,2 @@
+#include "onnx/operators.h"
+const Operator microsoft_operators[] = {{0}};
