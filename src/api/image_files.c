@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-int onnx_inputs(Arena *arena, const OnnxModel *model, kiln_tensor_info **inputs);
-
 /* For the caller's kiln_free. Until the call succeeds, it dies with the call. */
 typedef struct Gift {
   void *memory;

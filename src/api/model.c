@@ -7,9 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-kiln_tensor onnx_read_tensor(Arena *arena, Bytes proto);
-int onnx_input_names(Arena *arena, const OnnxModel *model, const char ***names);
-
 kiln_status kiln_convert(void *to, kiln_type to_type, const void *from, kiln_type from_type, size_t count) {
   API_BODY({
     if (!kiln_type_name(to_type) || !kiln_type_name(from_type))
@@ -48,9 +45,9 @@ typedef void (*NameLister)(Arena *arena, const OnnxModel *model, const kiln_buil
 static void list_inputs(Arena *arena, const OnnxModel *model, const kiln_build_options *options,
                         json_t *list) {
   (void)options;
-  const char **names;
-  const int count = onnx_input_names(arena, model, &names);
-  for (int i = 0; i < count; i++) report_string(list, NULL, names[i]);
+  kiln_tensor_info *inputs;
+  const int count = onnx_inputs(arena, model, &inputs);
+  for (int i = 0; i < count; i++) report_string(list, NULL, inputs[i].name);
 }
 
 static void list_results(Arena *arena, const OnnxModel *model, const kiln_build_options *options,

@@ -6,7 +6,7 @@
 #include "ir/graph.h"
 
 Dim size_product(const Value *x, unsigned axes);
-static inline Dim dim_at_most(Dim a, Dim b) { return dim_sub(dim_of(1), dim_less(b, a)); }
+static inline Dim dim_less_equal(Dim a, Dim b) { return dim_sub(dim_of(1), dim_less(b, a)); }
 
 /* Makes `condition`, 1 or 0, a check unless it is certain; fails if it can never hold. */
 void graph_require(Graph *graph, Dim condition, const char *message);

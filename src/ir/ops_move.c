@@ -102,7 +102,7 @@ Value *op_concat(Value *const *parts, int count, int axis) {
 Value *op_pad(Value *x, const Dim *before, const Dim *after, Value *filling) {
   Shape shape = x->shape;
   for (int axis = 0; axis < shape.rank; axis++) {
-    require_shapes(x->graph, dim_at_most(dim_of(0), dim_min(before[axis], after[axis])),
+    require_shapes(x->graph, dim_less_equal(dim_of(0), dim_min(before[axis], after[axis])),
                    "a padding is negative", &x->shape, NULL);
     shape.dims[axis] = dim_add(shape.dims[axis], dim_add(before[axis], after[axis]));
   }
@@ -120,7 +120,7 @@ static void add_indices(Node *node, const Shape *shape, const Addressing *addres
     int followed = node->addressing.axis[axis] = addressing->axis[axis];
     Dim size = data->shape.dims[axis];
     if (followed != NO_AXIS) {
-      require_shapes(graph, dim_at_most(shape->dims[followed], size), "the indices reach outside the data",
+      require_shapes(graph, dim_less_equal(shape->dims[followed], size), "the indices reach outside the data",
                      shape, &data->shape);
       continue;
     }

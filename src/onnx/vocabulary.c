@@ -5,7 +5,7 @@ Dim clamp_size(Dim size, Dim least, Dim most) { return dim_min(dim_max(size, lea
 
 void require_sizes(Graph *graph, const Shape *shape) {
   for (int axis = 0; axis < shape->rank; axis++)
-    require_shapes(graph, dim_at_most(ZERO, shape->dims[axis]), "a size is negative", shape, NULL);
+    require_shapes(graph, dim_less_equal(ZERO, shape->dims[axis]), "a size is negative", shape, NULL);
 }
 
 void require_shape(const Value *x, const Shape *shape, const char *role) {
@@ -93,7 +93,7 @@ Value *move_axis(Value *x, int from, int to) {
 
 Value *pick(Value *x, int axis, Dim index) {
   Shape shape = {0};
-  ViewAxis view[MAX_RANK];
+  ViewAxis view[MAX_RANK] = {0};
   for (int k = 0; k < rank_of(x); k++) {
     view[k] = k == axis ? (ViewAxis){NO_AXIS, 0, index} : (ViewAxis){shape.rank, 1, ZERO};
     if (k != axis) shape_append(&shape, size_at(x, k));
@@ -116,7 +116,7 @@ Value *pad_axis(Value *x, int axis, Dim before, Dim after, double filling) {
 
 Value *repeat(Value *x, const Dim *counts, bool whole) {
   Shape spread = {0}, merged = x->shape;
-  ViewAxis view[MAX_RANK];
+  ViewAxis view[MAX_RANK] = {0};
   Dim later[MAX_RANK] = {0}; /* what the limit on ranks leaves for another round */
   bool again = false;
   for (int axis = 0, room = MAX_RANK - rank_of(x); axis < rank_of(x); axis++) {

@@ -70,8 +70,8 @@ Geometry window_geometry(const Call *call, int rank, const Dim *sizes, const Dim
     Dim steps = dim_div(room, stride);
     if (flag_attribute(call, "ceil_mode", false)) {
       steps = dim_ceil_div(room, stride);
-      steps =
-          dim_sub(steps, dim_at_most(reach, dim_mul(steps, stride))); /* none starts in the padding after */
+      steps = dim_sub(steps,
+                      dim_less_equal(reach, dim_mul(steps, stride))); /* none starts in the padding after */
     }
     geometry.result[k] = dim_plus(steps, 1);
   }

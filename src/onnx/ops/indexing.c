@@ -29,7 +29,7 @@ static Value *lower_gather(Call *call) {
   Dim size = size_at(x, axis), index;
   Value *checked = checked_indices(indices, size);
   if (rank_of(indices) > 1 || !known_size(call, checked, &index)) return take(x, axis, checked);
-  require_shapes(call->graph, dim_min(dim_at_most(ZERO, index), dim_less(index, size)),
+  require_shapes(call->graph, dim_min(dim_less_equal(ZERO, index), dim_less(index, size)),
                  "the index is out of range", SHAPE(index), &x->shape);
   return rank_of(indices) ? narrow(x, axis, index, ONE) : pick(x, axis, index);
 }

@@ -109,7 +109,7 @@ static Value *pad_or_cut(Value *x, Dim *before, Dim *after, PadMode mode, Value 
     Dim cut_before = dim_times(dim_min(before[axis], ZERO), -1),
         cut_after = dim_times(dim_min(after[axis], ZERO), -1);
     Dim kept = dim_sub(size_at(x, axis), dim_add(cut_before, cut_after));
-    require_shapes(x->graph, dim_at_most(ZERO, kept), "negative pads cut more than there is", &x->shape,
+    require_shapes(x->graph, dim_less_equal(ZERO, kept), "negative pads cut more than there is", &x->shape,
                    NULL);
     x = narrow(x, axis, cut_before, kept);
     before[axis] = dim_max(before[axis], ZERO);
