@@ -1,15 +1,16 @@
 // A convolution of stride 1 that fetches each pixel once, not once for each tap.
 //
-// A strip is 8 by HEIGHT pixels of the result. Its patch of the input lies in shared memory, and a tap is the same
-// patch with the operand moved by whole pixels. The weights of 64 result channels are the left operand, so few
-// channels still make a wide product. A warpgroup takes PARTS strips; a block has STRIP_GROUPS of those by
-// COLUMN_GROUPS, and two warps that fetch. Weights that fit are fetched once and KEPT.
+// A strip is 8 by HEIGHT pixels of the result. Its patch of the input lies in shared memory, and a tap is the
+// same patch with the operand moved by whole pixels. The weights of 64 result channels are the left operand,
+// so few channels still make a wide product. A warpgroup takes PARTS strips; a block has STRIP_GROUPS of
+// those by COLUMN_GROUPS, and two warps that fetch. Weights that fit are fetched once and KEPT.
 #include "hopper/feed.cuh"
 
 typedef Product::First Filter;
 constexpr int DEPTH = Product::DEPTH, TAPS = Filter::TAPS_X * Filter::TAPS_Y, BLOCKS = Product::STEPS / TAPS;
 constexpr int GROUPS = STRIP_GROUPS * COLUMN_GROUPS, WARPS = 4 * GROUPS, PIXELS = 8 * HEIGHT;
-constexpr int TILE_COLUMNS = 64 * COLUMN_GROUPS, COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
+constexpr int TILE_COLUMNS = 64 * COLUMN_GROUPS,
+              COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr int PITCH = 8 + (Filter::TAPS_X - 1) * Filter::DILATION_X;
 constexpr int FETCHED_BYTES = PITCH * (HEIGHT + (Filter::TAPS_Y - 1) * Filter::DILATION_Y) * DEPTH * 2;
 constexpr int PATCH_BYTES = (FETCHED_BYTES + 1023) / 1024 * 1024, WEIGHTS_BYTES = TILE_COLUMNS * DEPTH * 2;
@@ -17,12 +18,17 @@ constexpr int STRIP_BYTES = PIXELS * 128;
 typedef Ring<STAGES> Weights;
 typedef Ring<PATCHES> Patches;
 
-constexpr int PATCHES_AT = STAGES * WEIGHTS_BYTES, RESULTS_AT = PATCHES_AT + STRIP_GROUPS * PATCHES * PARTS * PATCH_BYTES;
+constexpr int PATCHES_AT = STAGES * WEIGHTS_BYTES,
+              RESULTS_AT = PATCHES_AT + STRIP_GROUPS * PATCHES * PARTS * PATCH_BYTES;
 constexpr int BARRIERS_AT = RESULTS_AT + GROUPS * PARTS * STRIP_BYTES;
 
-FN Patches patches_of(int group) { return shared_at(BARRIERS_AT + Weights::BARRIER_BYTES + group * Patches::BARRIER_BYTES); }
+FN Patches patches_of(int group) {
+  return shared_at(BARRIERS_AT + Weights::BARRIER_BYTES + group * Patches::BARRIER_BYTES);
+}
 FN u32 residual_barrier(int group) { return patches_of(STRIP_GROUPS).barriers + 8 * group; }
-FN u32 patch_at(int group, u32 slot) { return shared_at(PATCHES_AT + (group * PATCHES + slot) * PARTS * PATCH_BYTES); }
+FN u32 patch_at(int group, u32 slot) {
+  return shared_at(PATCHES_AT + (group * PATCHES + slot) * PARTS * PATCH_BYTES);
+}
 
 FN u32 strips_across(const Params &p) { return (Product::width(p) + 7) / 8; }
 FN u32 strips_down(const Params &p) { return (Product::height(p) + HEIGHT - 1) / HEIGHT; }
@@ -32,8 +38,10 @@ FN bool has_tile(const Params &p, u32 tile) {
 
 // A strip past the last lies in an image past the last: it reads zeros and stores nothing.
 FN Pixel strip_of(const Params &p, u32 tile, int group, int part) {
-  const u32 strip = (tile / COLUMN_TILES * STRIP_GROUPS + group) * PARTS + part, row = strip / strips_across(p);
-  return {(int)(strip % strips_across(p) * 8), (int)(row % strips_down(p) * HEIGHT), (int)(row / strips_down(p))};
+  const u32 strip = (tile / COLUMN_TILES * STRIP_GROUPS + group) * PARTS + part,
+            row = strip / strips_across(p);
+  return {(int)(strip % strips_across(p) * 8), (int)(row % strips_down(p) * HEIGHT),
+          (int)(row / strips_down(p))};
 }
 
 FN void fetch_weights(const Params &p) {
@@ -43,8 +51,10 @@ FN void fetch_weights(const Params &p) {
       if (!KEPT && step == STAGES - 1 && tile == blockIdx.x) prefetch_weights<Product>(p);
       ring.wait_empty();
       barrier_expect(ring.full(ring.slot), WEIGHTS_BYTES);
-      load_bytes(shared_at(ring.slot * WEIGHTS_BYTES), weights_at<Product>(p, step % TAPS * BLOCKS + step / TAPS, tile % COLUMN_TILES * TILE_COLUMNS),
-                 ring.full(ring.slot), WEIGHTS_BYTES);
+      load_bytes(
+          shared_at(ring.slot * WEIGHTS_BYTES),
+          weights_at<Product>(p, step % TAPS * BLOCKS + step / TAPS, tile % COLUMN_TILES * TILE_COLUMNS),
+          ring.full(ring.slot), WEIGHTS_BYTES);
     }
 }
 
@@ -61,14 +71,15 @@ FN void fetch_patches(const Params &p) {
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
           const Pixel at = strip_of(p, tile, group, part);
-          load_tile(patch_at(group, place.slot) + part * PATCH_BYTES, Filter::map(p), place.full(place.slot), block * DEPTH,
-                    at.x - Filter::pad_x(p), at.y - Filter::pad_y(p), at.image);
+          load_tile(patch_at(group, place.slot) + part * PATCH_BYTES, Filter::map(p), place.full(place.slot),
+                    block * DEPTH, at.x - Filter::pad_x(p), at.y - Filter::pad_y(p), at.image);
         }
       }
 }
 
 template <class Action>
-FN void multiply(float (&sums)[PARTS][PIXELS / 2], Weights &weights, Patches &patches, int group, int lane, Action meanwhile) {
+FN void multiply(float (&sums)[PARTS][PIXELS / 2], Weights &weights, Patches &patches, int group, int lane,
+                 Action meanwhile) {
   const u64 left = operand<DEPTH>(shared_at(group % COLUMN_GROUPS * 64 * DEPTH * 2));
   pin(sums);
 #pragma unroll 1
@@ -77,7 +88,8 @@ FN void multiply(float (&sums)[PARTS][PIXELS / 2], Weights &weights, Patches &pa
     patches.wait_full();
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap++) {
-      const int moved = tap / Filter::TAPS_X * Filter::DILATION_Y * PITCH + tap % Filter::TAPS_X * Filter::DILATION_X;
+      const int moved =
+          tap / Filter::TAPS_X * Filter::DILATION_Y * PITCH + tap % Filter::TAPS_X * Filter::DILATION_X;
       const u32 slot = KEPT ? block * TAPS + tap : weights.slot;
       barrier_wait(weights.full(slot), weights.parity);
       mma_fence();
@@ -85,7 +97,8 @@ FN void multiply(float (&sums)[PARTS][PIXELS / 2], Weights &weights, Patches &pa
       for (int k = 0; k < DEPTH / 16; k++)
 #pragma unroll
         for (int part = 0; part < PARTS; part++)
-          mma(sums[part], left + slot * (WEIGHTS_BYTES / 16) + 2 * k, right + part * (PATCH_BYTES / 16) + moved * (DEPTH / 8) + 2 * k);
+          mma(sums[part], left + slot * (WEIGHTS_BYTES / 16) + 2 * k,
+              right + part * (PATCH_BYTES / 16) + moved * (DEPTH / 8) + 2 * k);
       mma_commit();
       if (tap == 1 && block == 0) meanwhile();
       if (!KEPT || tap == 0) mma_wait<1>();
@@ -102,18 +115,22 @@ FN void multiply(float (&sums)[PARTS][PIXELS / 2], Weights &weights, Patches &pa
 }
 
 // A thread's sums are two channels of every fourth pair of pixels; matrices turn them to channels-last.
-FN void finish(const Params &p, const float (&sums)[PIXELS / 2], Pixel at, u32 strip, int channel, int warp, int lane) {
+FN void finish(const Params &p, const float (&sums)[PIXELS / 2], Pixel at, u32 strip, int channel, int warp,
+               int lane) {
 #pragma unroll
   for (int j = 0; j < PIXELS / 16; j++) {
-    const u32 address = swizzled<64>(strip + (lane / 16 * 8 + lane % 8) * 128 + warp * 32 + lane / 8 % 2 * 16) + j * 2048;
+    const u32 address =
+        swizzled<64>(strip + (lane / 16 * 8 + lane % 8) * 128 + warp * 32 + lane / 8 % 2 * 16) + j * 2048;
     u32 halves[4] = {0, 0, 0, 0};
     if (Product::HAS_RESIDUAL) load_matrices_transposed(halves, address);
 #pragma unroll
     for (int e = 0; e < 4; e++) {
-      const int row = (at.image * Product::height(p) + at.y + 2 * j + e / 2) * Product::width(p) + at.x + lane % 4 * 2;
+      const int row =
+          (at.image * Product::height(p) + at.y + 2 * j + e / 2) * Product::width(p) + at.x + lane % 4 * 2;
       const int column = min(channel + e % 2 * 8, Product::COLUMNS - 1), last = Product::rows(p) - 1;
-      halves[e] = pack_f16(Product::finish(p, sums[8 * j + 2 * e], low_half(halves[e]), min(row, last), column),
-                           Product::finish(p, sums[8 * j + 2 * e + 1], high_half(halves[e]), min(row + 1, last), column));
+      halves[e] = pack_f16(
+          Product::finish(p, sums[8 * j + 2 * e], low_half(halves[e]), min(row, last), column),
+          Product::finish(p, sums[8 * j + 2 * e + 1], high_half(halves[e]), min(row + 1, last), column));
     }
     store_matrices_transposed(address, halves);
   }
@@ -126,7 +143,8 @@ template <class P> FN void fetch_residual(const Params &p, u32 tile, int group, 
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
       const Pixel at = strip_of(p, tile, group / COLUMN_GROUPS, part);
-      load_tile(strips + part * STRIP_BYTES, P::residual_map(p), residual_barrier(group), column, at.x, at.y, at.image);
+      load_tile(strips + part * STRIP_BYTES, P::residual_map(p), residual_barrier(group), column, at.x, at.y,
+                at.image);
     }
   } else {
     barrier_arrive(residual_barrier(group));
@@ -152,7 +170,8 @@ FN void consume(const Params &p, int group, int warp, int lane) {
     barrier_wait(residual_barrier(group), parity);
 #pragma unroll
     for (int part = 0; part < PARTS; part++)
-      finish(p, sums[part], strip_of(p, tile, group / COLUMN_GROUPS, part), strips + part * STRIP_BYTES, channel, warp, lane);
+      finish(p, sums[part], strip_of(p, tile, group / COLUMN_GROUPS, part), strips + part * STRIP_BYTES,
+             channel, warp, lane);
     async_fence();
     sync_threads(1 + group, 128);
     if (warp == 0 && elect_one()) {
@@ -177,6 +196,8 @@ KERNEL(32 * WARPS + 64, RESIDENT) {
   if (warp == 3 && lane == 0) prefetch_map(Filter::map(p)), prefetch_map(Product::result_map(p));
   barrier_init_fence();
   sync_block();
-  if (warp < WARPS) consume(p, warp / 4, warp % 4, lane);
-  else if (elect_one()) warp == WARPS ? fetch_weights(p) : fetch_patches(p);
+  if (warp < WARPS)
+    consume(p, warp / 4, warp % 4, lane);
+  else if (elect_one())
+    warp == WARPS ? fetch_weights(p) : fetch_patches(p);
 }

@@ -66,7 +66,7 @@ static void describe_constant(Launch *launch, const char *name, Address address,
 
 static void describe_input(Launch *launch, const char *name, const Product *product,
                            const ProductInput *input, int rows, int strip_height) {
- text_format(&launch->code,
+  text_format(&launch->code,
               "  struct %s {\n  static constexpr int STEPS = %d, IS_MATRIX = %d, TAPS_X = %d, TAPS_Y = %d,\n"
               "    STRIDE_X = %d, STRIDE_Y = %d, DILATION_X = %d, DILATION_Y = %d;\n",
               name, input->steps, input->is_matrix, input->taps[X], input->taps[Y], input->stride[X],
@@ -74,7 +74,11 @@ static void describe_input(Launch *launch, const char *name, const Product *prod
   describe_size(launch, "pad_x", input->pad[X]);
   describe_size(launch, "pad_y", input->pad[Y]);
   if (rows) describe_map(launch, "map", input->x, input_map(product, input, rows), READ);
-  if (strip_height) describe_map(launch, "map", input->x, image_map(input->x, product->depth, 8 + product_reach(input, X), strip_height + product_reach(input, Y)), READ);
+  if (strip_height)
+    describe_map(launch, "map", input->x,
+                 image_map(input->x, product->depth, 8 + product_reach(input, X),
+                           strip_height + product_reach(input, Y)),
+                 READ);
   text_format(&launch->code, "  };\n");
 }
 
@@ -83,7 +87,8 @@ static void describe_matrix(Launch *launch, const char *name, const Product *pro
                             Dim pitch, Transport transport, Access access) {
   if (transport.strip_width) {
     describe_map(launch, arena_format(launch->recipe->arena, "%s_map", name), value,
-                 transport.strip_height ? image_map(value, transport.strip_width, 8, transport.strip_height)
+                 transport.strip_height
+                     ? image_map(value, transport.strip_width, 8, transport.strip_height)
                      : matrix_map(product->rows, product->columns, pitch, 16, transport.strip_width),
                  access);
     return;
@@ -134,7 +139,8 @@ void product_describe(Launch *launch, const Site *site, int unit_count, const Pr
   describe_size(launch, "rows", product->rows);
   describe_size(launch, "width", product->size[X]);
   describe_size(launch, "height", product->size[Y]);
-  describe_input(launch, "First", product, &product->inputs[0], transport.fetched_rows, transport.strip_height);
+  describe_input(launch, "First", product, &product->inputs[0], transport.fetched_rows,
+                 transport.strip_height);
   if (product->input_count == 2)
     describe_input(launch, "Second", product, &product->inputs[1], transport.second_rows, 0);
   else

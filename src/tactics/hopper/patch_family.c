@@ -14,19 +14,25 @@ typedef struct Choice {
 } Choice;
 
 static int patch_bytes(const Choice *c) {
-  return (int)round_up((int64_t)(8 + product_reach(c->product->inputs, X)) * (c->height + product_reach(c->product->inputs, Y)) * c->product->depth * 2, 1024);
+  return (int)round_up((int64_t)(8 + product_reach(c->product->inputs, X)) *
+                           (c->height + product_reach(c->product->inputs, Y)) * c->product->depth * 2,
+                       1024);
 }
 
 static int weights_bytes(const Choice *c) { return 128 * c->column_groups * c->product->depth; }
 
 static int bytes_beside_weights(const Choice *c) {
-  return c->strip_groups * c->parts * (c->patches * patch_bytes(c) + c->column_groups * c->height * 1024) + BARRIER_BYTES;
+  return c->strip_groups * c->parts * (c->patches * patch_bytes(c) + c->column_groups * c->height * 1024) +
+         BARRIER_BYTES;
 }
 
-static int64_t column_tiles(const Choice *c) { return ceil_div(c->product->columns, 64 * (int64_t)c->column_groups); }
+static int64_t column_tiles(const Choice *c) {
+  return ceil_div(c->product->columns, 64 * (int64_t)c->column_groups);
+}
 
 static Dim tile_count(const Choice *c) {
-  const Dim in_image = dim_mul(dim_ceil_div(c->product->size[X], dim_of(8)), dim_ceil_div(c->product->size[Y], dim_of(c->height)));
+  const Dim in_image = dim_mul(dim_ceil_div(c->product->size[X], dim_of(8)),
+                               dim_ceil_div(c->product->size[Y], dim_of(c->height)));
   const Dim strips = dim_mul(c->product->result->shape.dims[0], in_image);
   return dim_times(dim_ceil_div(strips, dim_of((int64_t)c->strip_groups * c->parts)), column_tiles(c));
 }
@@ -50,32 +56,40 @@ static double estimate(const Choice *c, const Site *site) {
   const Product *product = c->product;
   const double tiles = (double)dim_optimum(tile_count(c)), in_turn = ceil(tiles / device->multiprocessors);
   const double strips = c->strip_groups * c->parts, pixels = 8 * c->height;
-  const double multiplying = strips * c->column_groups * 128 * fmax(pixels, 48 + pixels / 1.7) * product->steps * product->depth /
-                             (device->fp16_flops / device->multiprocessors);
-  const double fetched = strips * patch_bytes(c) * (double)ceil_div(product->inputs[0].channels, product->depth) +
-                         (c->kept ? 0 : product->steps * weights_bytes(c)) +
-                         strips * c->column_groups * pixels * (product->residual ? 256 : 128);
+  const double multiplying = strips * c->column_groups * 128 * fmax(pixels, 48 + pixels / 1.7) *
+                             product->steps * product->depth / (device->fp16_flops / device->multiprocessors);
+  const double fetched =
+      strips * patch_bytes(c) * (double)ceil_div(product->inputs[0].channels, product->depth) +
+      (c->kept ? 0 : product->steps * weights_bytes(c)) +
+      strips * c->column_groups * pixels * (product->residual ? 256 : 128);
   const double finishing = 0.3e-6 + c->parts * pixels * 2.5e-9;
   const bool takes_turns = c->resident > 1 || (c->strip_groups > 1 && c->kept);
-  const double busy = in_turn * fmax(multiplying, fetched / MULTIPROCESSOR_INTAKE) + finishing * (takes_turns ? 1 : in_turn);
+  const double busy =
+      in_turn * fmax(multiplying, fetched / MULTIPROCESSOR_INTAKE) + finishing * (takes_turns ? 1 : in_turn);
   const double from_l2 = tiles * fetched / (L2_OVER_MEMORY * device->bytes_per_second);
-  return STEP_LATENCY + overlapped(busy, from_l2, memory_seconds(site, 1)) + (c->resident == 1 ? 0.8e-6 : 0.4e-6);
+  return STEP_LATENCY + overlapped(busy, from_l2, memory_seconds(site, 1)) +
+         (c->resident == 1 ? 0.8e-6 : 0.4e-6);
 }
 
 static void offer(const Site *site, Choice choice, Tactics *tactics) {
   if (!share_out_memory(&choice, site->device)) return;
-  const char *name = arena_format(site->arena, "%dx8x%d by %dx%d, %d stages%s, %d resident", choice.parts, choice.height, choice.strip_groups,
-                                  choice.column_groups, choice.stages, choice.kept ? " kept" : "", choice.resident);
+  const char *name = arena_format(site->arena, "%dx8x%d by %dx%d, %d stages%s, %d resident", choice.parts,
+                                  choice.height, choice.strip_groups, choice.column_groups, choice.stages,
+                                  choice.kept ? " kept" : "", choice.resident);
   PUSH(site->arena, *tactics,
-       (Tactic){.unit_count = 1, .name = name, .estimate = estimate(&choice, site), .choice = arena_copy(site->arena, &choice, sizeof choice)});
+       (Tactic){.unit_count = 1,
+                .name = name,
+                .estimate = estimate(&choice, site),
+                .choice = arena_copy(site->arena, &choice, sizeof choice)});
 }
 
 static bool suits(const Product *product) {
   const ProductInput *input = &product->inputs[0];
   const int taps = input->taps[X] * input->taps[Y];
-  return input->node->op == OP_CONV && input->node->window.rank == 2 && taps > 1 && taps <= MOST_TAPS && input->stride[X] == 1 &&
-         input->stride[Y] == 1 && product_reach(input, X) <= MOST_REACH && product_reach(input, Y) <= MOST_REACH &&
-         layout_has_aligned_rows(input->x, 1) && product->result_is_matrix;
+  return input->node->op == OP_CONV && input->node->window.rank == 2 && taps > 1 && taps <= MOST_TAPS &&
+         input->stride[X] == 1 && input->stride[Y] == 1 && product_reach(input, X) <= MOST_REACH &&
+         product_reach(input, Y) <= MOST_REACH && layout_has_aligned_rows(input->x, 1) &&
+         product->result_is_matrix;
 }
 
 static void propose(const Site *site, Tactics *tactics) {
@@ -91,7 +105,10 @@ static void propose(const Site *site, Tactics *tactics) {
     for (int parts = 1; height != last && parts <= 2 && parts * height <= 32; parts++)
       for (int i = 0; i < COUNT_OF(blocks); i++)
         if (blocks[i].column_groups == 1 || product->columns > 64)
-          offer(site, (Choice){product, height, parts, blocks[i].strip_groups, blocks[i].column_groups, .resident = blocks[i].resident}, tactics);
+          offer(site,
+                (Choice){product, height, parts, blocks[i].strip_groups, blocks[i].column_groups,
+                         .resident = blocks[i].resident},
+                tactics);
     last = height;
   }
 }
@@ -100,13 +117,21 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const Choice *c = tactic->choice;
   const Product *product = c->product;
   Launch *launch = recipe_launch(recipe, "hopper/patch.cu");
-  const Setting settings[] = {{"HEIGHT", c->height}, {"PARTS", c->parts}, {"STRIP_GROUPS", c->strip_groups}, {"COLUMN_GROUPS", c->column_groups},
-                              {"RESIDENT", c->resident}, {"PATCHES", c->patches}, {"STAGES", c->stages}, {"KEPT", c->kept}};
+  const Setting settings[] = {{"HEIGHT", c->height},
+                              {"PARTS", c->parts},
+                              {"STRIP_GROUPS", c->strip_groups},
+                              {"COLUMN_GROUPS", c->column_groups},
+                              {"RESIDENT", c->resident},
+                              {"PATCHES", c->patches},
+                              {"STAGES", c->stages},
+                              {"KEPT", c->kept}};
   launch_settings(launch, settings, COUNT_OF(settings));
   launch_define_size(launch, "IMAGES", product->result->shape.dims[0]);
-  product_describe(launch, site, 1, product, "Product", (Transport){.strip_width = 64, .strip_height = c->height});
+  product_describe(launch, site, 1, product, "Product",
+                   (Transport){.strip_width = 64, .strip_height = c->height});
   /* A multiple of the column tiles, so that a block stays with its weights. */
-  const int64_t room = max_of((int64_t)site->device->multiprocessors * c->resident / column_tiles(c), 1) * column_tiles(c);
+  const int64_t room =
+      max_of((int64_t)site->device->multiprocessors * c->resident / column_tiles(c), 1) * column_tiles(c);
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));
   launch->step.threads = 128 * c->strip_groups * c->column_groups + 64;
   launch->step.shared_bytes = c->stages * weights_bytes(c) + bytes_beside_weights(c);

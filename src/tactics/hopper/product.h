@@ -44,7 +44,9 @@ bool product_match(const Site *site, int first, int unit_count, Product *product
 bool product_is_fetchable(const Product *product);
 
 /* How far the last tap lies from the first. */
-static inline int product_reach(const ProductInput *input, int direction) { return (input->taps[direction] - 1) * input->dilation[direction]; }
+static inline int product_reach(const ProductInput *input, int direction) {
+  return (input->taps[direction] - 1) * input->dilation[direction];
+}
 
 /* Where the last window starts, counted from the last pixel of x. */
 Dim product_last_window(const Product *product, const ProductInput *input, int direction);
