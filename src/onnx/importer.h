@@ -77,7 +77,7 @@ void operators_survey(Arena *arena, const Source *source);
 
 const char *node_name(const Pb__Node *node); /* its own, or else its first output's */
 /* `body` is NULL for a block whose nodes go straight into the graph of `outer`. */
-Scope *scope_create(Scope *outer, Body *body);
+Scope *scope_inside(Scope *outer, Body *body);
 void scope_bind(Scope *scope, const char *name, Binding binding);
 void scope_bind_initializers(Scope *scope, const Pb__Graph *graph);
 /* Gives tensors as values in the scope's own graph. */

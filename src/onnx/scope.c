@@ -1,7 +1,7 @@
 /* Walks a block's nodes: looks up their operands, calls their lowerings and binds the results. */
 #include "onnx/call.h"
 
-Scope *scope_create(Scope *outer, Body *body) {
+Scope *scope_inside(Scope *outer, Body *body) {
   if (outer->depth == 2 * MAX_NESTING)
     fail(KILN_UNSUPPORTED, "graphs and functions are nested past the limit of %d", 2 * MAX_NESTING);
   Scope *scope = NEW(outer->names.arena, Scope, 1);
@@ -88,7 +88,7 @@ Value *scope_value(Scope *scope, const char *name) {
 static void inline_function(Call *call, const Block *block) {
   if (call->input_count > block->inputs.count || call->output_count > block->outputs.count)
     fail(KILN_INVALID_DATA, "it has more inputs or outputs than its function");
-  Scope *scope = scope_create(call->scope, NULL);
+  Scope *scope = scope_inside(call->scope, NULL);
   scope->outer = NULL;
   scope->caller = call;
   scope->function = block->function;

@@ -54,7 +54,7 @@ static void share_padding(Geometry *geometry, int k, Dim total, bool more_after)
   geometry->pad_after[k] = dim_sub(total, geometry->window.pad_before[k]);
 }
 
-Geometry window_geometry(const Call *call, int rank, const Dim *sizes, const Dim *taps) {
+Geometry sliding_geometry(const Call *call, int rank, const Dim *sizes, const Dim *taps) {
   Geometry geometry = window_attributes(call, rank, taps);
   const Window *window = &geometry.window;
   for (int k = 0; k < rank; k++) {
@@ -120,7 +120,7 @@ Value *add_bias(Value *x, Value *bias) {
 Value *convolve(const Call *call, Value *x, Value *filter, bool transposed) {
   expect_rank(filter, 3, MAX_RANK, "the filter");
   expect_rank(x, rank_of(filter), rank_of(filter), "the input, like the filter,");
-  Geometry geometry = (transposed ? transposed_geometry : window_geometry)(
+  Geometry geometry = (transposed ? transposed_geometry : sliding_geometry)(
       call, rank_of(x) - 2, x->shape.dims + 2, filter->shape.dims + 2);
   return op_conv(x, filter, &geometry.window, geometry.result);
 }
@@ -149,7 +149,7 @@ static Value *lower_col2im(Call *call) {
   Shape image = shape_operand(call, 1), block = shape_operand(call, 2);
   int rank = image.rank;
   expect(block.rank == rank, "the image and the block differ in rank");
-  Geometry geometry = window_geometry(call, rank, image.dims, block.dims);
+  Geometry geometry = sliding_geometry(call, rank, image.dims, block.dims);
   Shape columns = {2, {size_at(x, 0), dim_div(size_at(x, 1), shape_elements(&block))}}, result = columns;
   Addressing addressing = {{0, 1, NO_AXIS, NO_AXIS, NO_AXIS}, COMBINE_SUM};
   Value *indices[MAX_SPATIAL];

@@ -3,7 +3,7 @@
 
 static Geometry pool_geometry(const Call *call, const Value *x) {
   expect_rank(x, 3, MAX_RANK, "the input");
-  return window_geometry(call, rank_of(x) - 2, x->shape.dims + 2, NULL);
+  return sliding_geometry(call, rank_of(x) - 2, x->shape.dims + 2, NULL);
 }
 
 static Value *pool(Value *x, Geometry geometry, Combiner combiner) {
