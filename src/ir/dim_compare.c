@@ -52,7 +52,7 @@ Dim dim_select(Dim condition, Dim if_one, Dim if_zero) {
   if (dim_same(condition, dim_equal(if_one, if_zero))) return if_zero;
   if (if_one.sum == if_zero.sum && dim_is_modest(if_one) && dim_is_modest(if_zero))
     return polynomial_add(if_zero, condition, if_one.offset - if_zero.offset);
-  return dim_atom(condition.sum->pool, ATOM_SELECT, condition, if_one, if_zero);
+  return dim_atom(pool_of(condition, condition), ATOM_SELECT, condition, if_one, if_zero);
 }
 
 /* ---- Substitution ---- */

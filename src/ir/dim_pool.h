@@ -15,7 +15,11 @@ struct DimPool {
   ARRAY(DimCheck) checks;
 };
 
-static inline DimPool *pool_of(Dim a, Dim b) { return (a.sum ? a.sum : b.sum)->pool; }
+static inline DimPool *pool_of(Dim a, Dim b) {
+  const DimSum *sum = a.sum ? a.sum : b.sum;
+  ASSERT(sum);
+  return sum->pool;
+}
 
 /* These simplify nothing. */
 Dim dim_atom(DimPool *pool, AtomKind kind, Dim a, Dim b, Dim c);

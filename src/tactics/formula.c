@@ -106,7 +106,7 @@ static const char *expand_sizes(Formula *formula, const Node *node, const Dim *i
 
 static const char *expand_view(Formula *formula, const Node *node, const Dim *index) {
   const Value *x = node_input(node, 0);
-  Dim inner[MAX_RANK];
+  Dim inner[MAX_RANK] = {0};
   for (int k = 0; k < x->shape.rank; k++) {
     const ViewAxis *view = &node->view[k];
     inner[k] = dim_settle(view->start);
@@ -116,14 +116,14 @@ static const char *expand_view(Formula *formula, const Node *node, const Dim *in
 }
 
 static const char *expand_reshape(Formula *formula, const Node *node, const Dim *index) {
-  Dim inner[MAX_RANK];
+  Dim inner[MAX_RANK] = {0};
   index_reshape(&node_output(node)->shape, index, &node_input(node, 0)->shape, inner);
   return formula_value(formula, node_input(node, 0), inner);
 }
 
 static const char *expand_concat(Formula *formula, const Node *node, const Dim *index) {
   const Value *result = node_output(node);
-  Dim inner[MAX_RANK];
+  Dim inner[MAX_RANK] = {0};
   for (int k = 0; k < result->shape.rank; k++) inner[k] = index[k];
   const char *text = NULL;
   EACH(part, node->inputs) {
@@ -141,7 +141,7 @@ static const char *expand_concat(Formula *formula, const Node *node, const Dim *
 static const char *expand_pad(Formula *formula, const Node *node, const Dim *index) {
   const Value *x = node_input(node, 0), *result = node_output(node);
   const Dim first[MAX_RANK] = {0};
-  Dim inner[MAX_RANK], inside = dim_of(1);
+  Dim inner[MAX_RANK] = {0}, inside = dim_of(1);
   for (int k = 0; k < x->shape.rank; k++) {
     inner[k] = dim_sub(index[k], dim_settle(node->pad_before[k]));
     if (!dim_same(x->shape.dims[k], result->shape.dims[k]))
@@ -153,7 +153,7 @@ static const char *expand_pad(Formula *formula, const Node *node, const Dim *ind
 
 static const char *expand_gather(Formula *formula, const Node *node, const Dim *index) {
   const Value *data = node_input(node, 0);
-  Dim inner[MAX_RANK], has_elements = dim_of(1);
+  Dim inner[MAX_RANK] = {0}, has_elements = dim_of(1);
   for (int k = 0, operand = 1; k < data->shape.rank; k++) {
     const Dim size = data->shape.dims[k];
     if (node->addressing.axis[k] != NO_AXIS) {
@@ -192,7 +192,8 @@ const char *formula_value(Formula *formula, const Value *value, const Dim *index
   const Dim elements = dim_settle(shape_elements(&value->shape));
   if (dim_is(formula->guard, 0) || dim_is(elements, 0)) return formula_literal(formula, value->type, NULL);
   if (value->data && dim_is(elements, 1)) return formula_literal(formula, value->type, value->data);
-  Dim key[3 + MAX_RANK] = {dim_of((intptr_t)value), dim_of(formula->binding_count), formula->guard}, *at = key + 3;
+  Dim key[3 + MAX_RANK] = {dim_of((intptr_t)value), dim_of(formula->binding_count), formula->guard},
+              *at = key + 3;
   for (int k = 0; k < value->shape.rank; k++) at[k] = dim_settle(index[k]);
   void **text = table_slot(&formula->scope.values, key, (size_t)(3 + value->shape.rank) * sizeof *key);
   if (!*text) *text = (void *)expand(formula, value, at);

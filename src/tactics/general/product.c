@@ -108,28 +108,35 @@ static int compare_seconds(const void *a, const void *b) {
   return first->efficiency > second->efficiency ? -1 : 1;
 }
 
+static void offer_tiling(const Site *site, Tactics *tactics, const Tiling *tiling) {
+  const char *split = tiling->splits > 1 ? arena_format(site->arena, ", split %d ways", tiling->splits) : "";
+  offer(site, tactics, arena_format(site->arena, "%dx%d%s", tiling->rows, tiling->columns, split),
+        tiling->seconds, tiling, sizeof *tiling);
+}
+
 static void propose(const Site *site, Tactics *tactics) {
   const Node *node = site->units->anchor;
   if (!node || !is_product(node) || product_is_thin(node)) return;
   const Matrices m = matrices_of(node);
-  Tiling best[COUNT_OF(tilings)];
+  Tiling best[COUNT_OF(tilings)] = {0}, unsplit = {.seconds = INFINITY};
   int count = 0;
   for (int k = 0; k < COUNT_OF(tilings); k++) {
     Tiling tiling = tilings[k];
     if (size_of(number_type(node)) == 8 && tiling.rows > 64) continue;
     for (; tiling.splits <= MAX_SPLITS; tiling.splits *= 2) {
       tiling.seconds = tiling_seconds(site, &m, &tiling);
+      if (tiling.splits == 1 && tiling.seconds < unsplit.seconds) unsplit = tiling;
       if (tiling.splits == 1 || tiling.seconds < best[count].seconds) best[count] = tiling;
     }
     count++;
   }
   qsort(best, (size_t)count, sizeof *best, compare_seconds);
-  for (const Tiling *tiling = best; tiling < best + min_of(count, OFFERED); tiling++) {
-    const char *split =
-        tiling->splits > 1 ? arena_format(site->arena, ", split %d ways", tiling->splits) : "";
-    offer(site, tactics, arena_format(site->arena, "%dx%d%s", tiling->rows, tiling->columns, split),
-          tiling->seconds, tiling, sizeof *tiling);
+  bool all_split = true;
+  for (int k = 0; k < min_of(count, OFFERED); k++) {
+    offer_tiling(site, tactics, &best[k]);
+    all_split &= best[k].splits > 1;
   }
+  if (all_split) offer_tiling(site, tactics, &unsplit); /* for a small workspace */
 }
 
 /* ---- Writing ---- */

@@ -108,36 +108,41 @@ static void choose_unroll(const Site *site, ReducePlan *plan) {
   }
 }
 
-static void offer_plan(const Site *site, Tactics *tactics, int first, ReducePlan plan, int64_t share,
-                       double efficiency) {
-  divide_work(site, &plan, share);
+static void offer_once(const Site *site, Tactics *tactics, ReducePlan plan, double seconds) {
   choose_unroll(site, &plan);
   const char *split = plan.splits > 1 ? arena_format(site->arena, ", split %d ways", plan.splits) : "";
-  const char *name = arena_format(site->arena, "%d results to %d thread%s%s", space_lanes(&plan.kept),
+  const char *name = arena_format(site->arena, "tiles of %d, %d thread%s each%s", space_lanes(&plan.kept),
                                   plan.across, plan.across > 1 ? "s" : "", split);
-  for (int k = first; k < tactics->count; k++)
-    if (!strcmp(tactics->items[k].name, name)) return;
-  const int launches = plan.splits > 1 ? reductions_of(site).count + 1 : 1;
-  offer(site, tactics, name, estimate_seconds(site, 1, efficiency) + (launches - 1) * 1e-8, &plan,
-        sizeof plan);
+  EACH(known, *tactics)
+    if (!strcmp(known->name, name)) return;
+  offer(site, tactics, name, seconds, &plan, sizeof plan);
+}
+
+static void offer_plan(const Site *site, Tactics *tactics, ReducePlan plan, int64_t share,
+                       double efficiency) {
+  divide_work(site, &plan, share);
+  offer_once(site, tactics, plan, estimate_seconds(site, 1, efficiency));
+  /* Without a split, it saves a launch and needs no workspace, but may leave most of the card idle. */
+  const int splits = plan.splits;
+  plan.splits = 1;
+  offer_once(site, tactics, plan, estimate_seconds(site, 1, efficiency / splits));
 }
 
 void reduce_propose(const Site *site, Tactics *tactics) {
   const Node *anchor = site->units->anchor;
-  const int first = tactics->count;
   if (!anchor || (is_product(anchor) && !product_is_slim(anchor))) return;
   if (anchor->op == OP_REDUCE || anchor->op == OP_MATMUL) {
     const ReducePlan plan = lay_out(site, true);
     const double efficiency = anchor->op == OP_REDUCE ? 0.8 : 0.4;
-    offer_plan(site, tactics, first, plan, 4, efficiency);
-    offer_plan(site, tactics, first, plan, 1, efficiency * 0.95);
-    offer_plan(site, tactics, first, plan, 16, efficiency * 0.9);
+    offer_plan(site, tactics, plan, 4, efficiency);
+    offer_plan(site, tactics, plan, 1, efficiency * 0.95);
+    offer_plan(site, tactics, plan, 16, efficiency * 0.9);
   } else if (anchor->op == OP_WINDOW || anchor->op == OP_CONV) {
     const ReducePlan tiled = lay_out(site, true), plain = lay_out(site, false);
     const bool many = dim_optimum(space_items(&tiled.kept)) * 4 >= busy_threads(site);
     const double efficiency = anchor->op == OP_WINDOW ? 0.8 : 0.4;
-    offer_plan(site, tactics, first, many ? tiled : plain, 64, efficiency);
-    offer_plan(site, tactics, first, many ? plain : tiled, 64, efficiency * 0.95);
-    offer_plan(site, tactics, first, plain, 9, efficiency * 0.9);
+    offer_plan(site, tactics, many ? tiled : plain, 64, efficiency);
+    offer_plan(site, tactics, many ? plain : tiled, 64, efficiency * 0.95);
+    offer_plan(site, tactics, plain, 9, efficiency * 0.9);
   }
 }

@@ -123,7 +123,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
       kernel_begin_body(site, recipe, dim_ceil_div(space_items(&space), dim_of(THREADS)), THREADS);
   const Dim item = kernel_guard_item(&kernel, dim_add(dim_times(kernel.block, THREADS), kernel.thread),
                                      space_items(&space));
-  Dim index[MAX_RANK];
+  Dim index[MAX_RANK] = {0};
   for (int lane = 0; lane < space_lanes(&space); lane++) {
     space_index(&space, item, lane, index);
     formula_line(kernel.formula, "%s element%d = %s;", device_type(type_computed_in(result->type)), lane,
