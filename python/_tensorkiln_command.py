@@ -10,4 +10,4 @@ def main() -> None:
     # Python ignores these, and the command would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-    os.execv(command, ["kiln", *sys.argv[1:]])
+    os.execv(command, [os.path.basename(sys.argv[0]), *sys.argv[1:]])

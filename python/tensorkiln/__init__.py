@@ -4,6 +4,7 @@ engine = tensorkiln.build("resnet50.onnx", precision="fp16")
 outputs = engine.run({"input": batch})
 """
 
+from . import image
 from ._builder import build
 from ._context import Context
 from ._dlpack import DeviceArray
@@ -21,5 +22,6 @@ __all__ = [
     "TensorInfo",
     "build",
     "gpu_count",
+    "image",
     "load",
 ]

@@ -1,4 +1,4 @@
-"""Element types and shapes between NumPy and C."""
+"""Element types, shapes, lists and choices between Python and C."""
 
 import operator
 from collections.abc import Sequence
@@ -52,3 +52,13 @@ def to_dims(name: str, shape: Sequence[int]) -> Any:
     if any(not 0 <= operator.index(size) < 2**63 for size in shape):
         raise KilnError(f'"{name}" cannot have the shape {tuple(shape)}')
     return Dims(*shape)
+
+
+def choose(option: str, value: str, choices: Sequence[str]) -> int:
+    if value not in choices:
+        raise KilnError(f"unknown {option} {value!r}; use {', '.join(choices)}")
+    return choices.index(value)
+
+
+def listed(kind: Any, items: Sequence[Any]) -> tuple[Any, int]:
+    return (kind * len(items))(*items), len(items)

@@ -2,16 +2,15 @@
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-from ._arrays import dense, to_dims, type_number
+from ._arrays import choose, dense, listed, to_dims, type_number
 from ._engine import Engine, Source, as_bytes
 from ._handle import EngineHandle
+from ._interrupt import run_interruptibly
 from ._library import BuildOptions, KilnError, ProgressCallback, ShapeRange, Tensor, decode, encode, library
 
 Shape = Sequence[int]
@@ -49,14 +48,14 @@ def build(
     marked = [mark_outputs] if isinstance(mark_outputs, str) else mark_outputs or ()
 
     options = library().kiln_build_defaults()
-    options.precision = _choose("precision", precision, _PRECISIONS)
-    options.search = _choose("search", search, _SEARCHES)
-    options.shapes, options.shape_count = _listed(
+    options.precision = choose("precision", precision, _PRECISIONS)
+    options.search = choose("search", search, _SEARCHES)
+    options.shapes, options.shape_count = listed(
         ShapeRange, [_range(*item) for item in (shapes or {}).items()]
     )
     options.examples, options.example_count = _tensors(example_arrays)
     options.constants, options.constant_count = _tensors(constant_arrays)
-    options.marked_outputs, options.marked_output_count = _listed(ctypes.c_char_p, [*map(encode, marked)])
+    options.marked_outputs, options.marked_output_count = listed(ctypes.c_char_p, [*map(encode, marked)])
     options.reference, options.no_cache = reference, no_cache
     for field, text in (("device", device), ("metadata", metadata), ("cache_dir", cache_dir)):
         if text is not None:
@@ -67,20 +66,10 @@ def build(
                 raise KilnError(f"{field} cannot be {size} bytes")
             setattr(options, field, size)
 
-    handle = _build_interruptibly(model, options, progress)
+    handle = _build(model, options, progress)
     given = example_arrays | constant_arrays
     handle.frozen = {name: array.copy() for name, array in given.items() if name not in handle.inputs}
     return Engine(handle)
-
-
-def _choose(option: str, value: str, choices: Sequence[str]) -> int:
-    if value not in choices:
-        raise KilnError(f"unknown {option} {value!r}; use {', '.join(choices)}")
-    return choices.index(value)
-
-
-def _listed(kind: Any, items: Sequence[Any]) -> tuple[Any, int]:
-    return (kind * len(items))(*items), len(items)
 
 
 def _tensors(arrays: Mapping[str, NDArray[Any]]) -> tuple[Any, int]:
@@ -94,7 +83,7 @@ def _tensors(arrays: Mapping[str, NDArray[Any]]) -> tuple[Any, int]:
         )
         for name, a in arrays.items()
     ]
-    return _listed(Tensor, tensors)
+    return listed(Tensor, tensors)
 
 
 def _range(name: str, given: Sequence[Any]) -> ShapeRange:
@@ -104,21 +93,9 @@ def _range(name: str, given: Sequence[Any]) -> ShapeRange:
     return ShapeRange(encode(name), len(three[0]), *(to_dims(name, shape) for shape in three))
 
 
-def _build_interruptibly(model: Source, options: BuildOptions, progress: Progress | None) -> EngineHandle:
-    """Python handles signals only on the main thread and outside C, so the build runs on another."""
-    stop = threading.Event()
-    raised: list[BaseException] = []
-
-    def on_progress(_: object, stage: bytes, done: int, total: int) -> bool:
-        try:
-            if progress:
-                progress(decode(stage), done, total)
-        except BaseException as error:  # it cannot pass through C; raised again below
-            raised.append(error)
-            stop.set()
-        return not stop.is_set()
-
-    def work() -> EngineHandle:
+def _build(model: Source, options: BuildOptions, progress: Progress | None) -> EngineHandle:
+    def work(callback: Callable[..., bool]) -> EngineHandle:
+        options.progress = ProgressCallback(callback)
         pointer = ctypes.c_void_p()
         if isinstance(model, str | os.PathLike):
             library().kiln_build(encode(model), ctypes.byref(options), ctypes.byref(pointer))
@@ -127,13 +104,6 @@ def _build_interruptibly(model: Source, options: BuildOptions, progress: Progres
             library().kiln_build_from_memory(data, len(data), ctypes.byref(options), ctypes.byref(pointer))
         return EngineHandle(pointer)
 
-    options.progress = ProgressCallback(on_progress)
-    with ThreadPoolExecutor(1, "tensorkiln-build") as worker:
-        try:
-            return worker.submit(work).result()
-        except KilnError:
-            if raised:
-                raise raised[0] from None
-            raise
-        finally:
-            stop.set()
+    return run_interruptibly(
+        work, lambda stage, done, total: progress and progress(decode(stage), done, total)
+    )

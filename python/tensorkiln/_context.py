@@ -20,15 +20,10 @@ from ._dlpack import (
     stream_number,
     view_on_gpu,
 )
-from ._handle import EngineHandle, TensorInfo
+from ._handle import EngineHandle, TensorInfo, destroy_with
 from ._library import Dims, KilnError, encode, library, read_json
 
 _SPARE_BLOCKS = 4  # for each output; allocating and freeing GPU memory would wait for the device
-
-
-def _destroy(pointer: ctypes.c_void_p, _engine: EngineHandle) -> None:
-    """Holding the engine makes it outlive the context, whatever order the collector takes."""
-    library().kiln_context_destroy(pointer)
 
 
 def _recycle(spares: deque[Block], block: Block) -> None:
@@ -44,7 +39,7 @@ class Context:
         self._engine = engine
         self._pointer = ctypes.c_void_p()
         self._kiln.kiln_context_create(engine.pointer, ctypes.byref(self._pointer))
-        weakref.finalize(self, _destroy, self._pointer, engine).atexit = False
+        destroy_with(self, self._kiln.kiln_context_destroy, self._pointer, engine)
         self._shapes = {name: info.opt for name, info in engine.inputs.items()}
         self._owners: dict[str, object] = {}  # of the memory that is bound
         self._spares = {name: deque[Block](maxlen=_SPARE_BLOCKS) for name in engine.outputs}

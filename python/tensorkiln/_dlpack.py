@@ -1,9 +1,9 @@
 """GPU tensors in and out without copies, through DLPack."""
 
 import ctypes
+import functools
 import math
 import sys
-import weakref
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arrays import DTYPES
-from ._handle import EngineHandle
+from ._handle import EngineHandle, destroy_with
 from ._library import KilnError, Status, library
 
 _CUDA, _CUDA_MANAGED = 2, 13
@@ -120,13 +120,9 @@ class Block:
     def __init__(self, engine: EngineHandle, size: int, stream: int) -> None:
         memory = c_void_p()
         library().kiln_device_alloc(engine.pointer, size, ctypes.byref(memory))
-        weakref.finalize(self, _free, engine, memory).atexit = False
+        destroy_with(self, functools.partial(library().kiln_device_free, engine.pointer), memory, engine)
         self.engine, self.address, self.size = engine, memory.value or 0, size
         self.stream: int | None = stream
-
-
-def _free(engine: EngineHandle, memory: c_void_p) -> None:
-    library().kiln_device_free(engine.pointer, memory)
 
 
 class DeviceArray:

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +24,16 @@ class TensorInfo:
     max: tuple[int, ...]
 
 
+def destroy_with(owner: object, destroy: Callable[[Any], object], pointer: Any, needs: object = None) -> None:
+    """Calls destroy(pointer) when `owner` dies. `needs` outlives that, whatever order the collector takes."""
+    weakref.finalize(owner, lambda _: destroy(pointer), needs).atexit = False
+
+
 class EngineHandle:
     def __init__(self, pointer: ctypes.c_void_p) -> None:
         kiln = library()
         self.pointer = pointer
-        weakref.finalize(self, kiln.kiln_engine_destroy, pointer).atexit = False
+        destroy_with(self, kiln.kiln_engine_destroy, pointer)
         self.device = decode(kiln.kiln_engine_device(pointer))
         self.ordinal = None if self.device == "cpu" else int(self.device.partition(":")[2])
         self.inputs: dict[str, TensorInfo] = {}

@@ -140,16 +140,19 @@ def _raise_on_failure(status: int, *_: object) -> Any:
 @functools.cache
 def library() -> ctypes.CDLL:
     """Its functions release the GIL, and raise KilnError in place of returning a status."""
-    path = str(native_folder() / "libkiln.so")
-    dlopen = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(("dlopen", ctypes.CDLL(None)))
-    loaded = ctypes.CDLL(path, handle=dlopen(os.fsencode(path), os.RTLD_LAZY))
-    for name, (result, *arguments) in _FUNCTIONS.items():
+    loaded = ctypes.CDLL(str(native_folder() / "libkiln.so"))
+    declare(loaded, _FUNCTIONS).kiln_set_log_callback(_on_log, None)
+    return loaded
+
+
+def declare(loaded: ctypes.CDLL, functions: dict[str, tuple[Any, ...]]) -> ctypes.CDLL:
+    """From rows of a result and arguments."""
+    for name, (result, *arguments) in functions.items():
         function = getattr(loaded, f"kiln_{name}")
         function.argtypes = arguments
         function.restype = c_int if result is Status else result
         if result is Status:
             function.errcheck = _raise_on_failure
-    loaded.kiln_set_log_callback(_on_log, None)
     return loaded
 
 

@@ -4,6 +4,7 @@
 #include "cuda/once.h"
 
 #include <nvrtc.h>
+#include <stdio.h>
 
 /* clang-format off */
 #define NVRTC_SYMBOLS(X) \
@@ -36,6 +37,16 @@ static void open_nvrtc(void) {
   if (!once.opened)
     fail(KILN_DEVICE_ERROR, "building for a GPU needs NVRTC (libnvrtc.so.13 or libnvrtc.so.12): install the "
                             "CUDA toolkit, or add the folder that holds it to LD_LIBRARY_PATH");
+}
+
+/* NVRTC opens this by name, but the copy in NVIDIA's wheel does not look beside itself. Our run path does. */
+static void open_builtins(void) {
+  static LibraryOnce once = LIBRARY_ONCE;
+  int major, minor;
+  NVRTC(nvrtcVersion(&major, &minor));
+  char file[64];
+  snprintf(file, sizeof file, "libnvrtc-builtins.so.%d.%d", major, minor);
+  library_open_once(&once, (const char *[]){file, NULL}, NULL, 0, NULL);
 }
 
 Hash compiler_identity(void) {
@@ -84,6 +95,7 @@ static Bytes compile(Arena *arena, Arena *scratch, const char *source, int sm) {
 
 Bytes compiler_compile(Arena *arena, const char *source, int sm) {
   open_nvrtc();
+  open_builtins();
   Arena *scratch = arena_create(arena);
   Bytes cubin = compile(arena, scratch, source, sm);
   arena_destroy(scratch);

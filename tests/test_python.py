@@ -1,0 +1,201 @@
+"""What the Python package adds to the C API."""
+
+import gc
+import logging
+import os
+import pickle
+import signal
+import time
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tensorkiln
+from support import Graph, assert_close, reference
+from tensorkiln import DeviceArray, KilnError, Status
+from tensorkiln._dlpack import LEGACY_STREAM, Block, _tensor_in
+from tensorkiln._library import library
+
+
+def negation(dtype=np.float32):
+    g = Graph()
+    g.output(g.Neg(g.input("x", ["n", 3], dtype)), "y")
+    return g
+
+
+@pytest.fixture(scope="module")
+def on_cpu():
+    return tensorkiln.build(negation().bytes(), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def on_gpu(gpu):
+    return tensorkiln.build(negation().bytes(), device=gpu, search="heuristic")
+
+
+def test_any_layout_of_array_and_plain_lists_are_taken(on_cpu):
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    misaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(4, 3)
+    for given in (np.asfortranarray(x), x[::-2], x.astype(">f4"), misaligned, x.tolist(), [[1, 2, 3]]):
+        assert_close(on_cpu.run({"x": given})["y"], -np.asarray(given, np.float32))
+
+
+def test_results_are_new_arrays(on_cpu):
+    first = on_cpu.run({"x": [[1, 2, 3]]})["y"]
+    on_cpu.run({"x": [[4, 5, 6]]})
+    assert first.tolist() == [[-1, -2, -3]]
+
+
+def test_types_that_numpy_lacks():
+    engine = tensorkiln.build(negation(ml_dtypes.bfloat16).bytes(), device="cpu")
+    y = engine.run({"x": np.array([[1, 2.5, -3]], ml_dtypes.bfloat16)})["y"]
+    assert (y.dtype, y.tolist()) == (ml_dtypes.bfloat16, [[-1, -2.5, 3]])
+
+
+def test_wrong_inputs_are_named(on_cpu):
+    x = np.zeros((1, 3), np.float32)
+    for inputs, words in [
+        ({}, r"missing: \['x'\]"),
+        ({"x": x, "z": x}, 'no input named "z"'),
+        ({"x": x.astype(np.float64)}, "must be float32, not float64"),
+    ]:
+        with pytest.raises(KilnError, match=words):
+            on_cpu.run(inputs)
+    with pytest.raises(TypeError, match="dict by name"):
+        on_cpu.run(x)
+    with pytest.raises(KilnError, match="must be int64"):
+        tensorkiln.build(negation(np.int64).bytes(), device="cpu").run({"x": [[1.5, 2, 3]]})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"precision": "fp4"}, "use fp32, fp16"),
+        ({"shapes": {"x": ((1, 3), (2, 3))}}, "min, opt, max"),
+        ({"shapes": {"x": (2**64 + 1, 3)}}, "cannot have the shape"),
+        ({"mark_outputs": ["y\0z"]}, "NUL"),
+        ({"constants": {"x": np.zeros(3, np.complex64)}}, "unsupported element type"),
+        ({"workspace": -1}, "workspace"),
+    ],
+)
+def test_wrong_options_are_named(options, words):
+    with pytest.raises(KilnError, match=words):
+        tensorkiln.build(negation().bytes(), device="cpu", **options)
+
+
+def test_errors_carry_their_status_through_pickling(tmp_path):
+    with pytest.raises(KilnError, match=r"absent\.onnx") as caught:
+        tensorkiln.build(tmp_path / "absent.onnx")
+    assert pickle.loads(pickle.dumps(caught.value)).status == Status.IO_ERROR
+
+
+def test_frozen_inputs_are_accepted_only_unchanged(device):
+    g = Graph()
+    g.output(g.ReduceSum(g.input("x", [2, 3]), g.input("axes", [1], np.int64), keepdims=0), "y")
+    feeds = g.feeds() | {"axes": np.array([1])}
+    built = tensorkiln.build(g.bytes(), device=device, examples=feeds, search="heuristic", metadata="é")
+    for engine in (built, pickle.loads(pickle.dumps(built))):
+        assert (list(engine.inputs), engine.metadata) == (["x"], "é")
+        assert_close(engine.run(feeds), reference(g, feeds))
+        assert_close(engine.run({"x": feeds["x"]}), reference(g, feeds))
+        with pytest.raises(KilnError, match="frozen at another value"):
+            engine.run(feeds | {"axes": [0]})
+
+
+def test_logs_go_to_logging(caplog):
+    caplog.set_level(logging.INFO, "tensorkiln")
+    tensorkiln.build(negation().bytes(), device="cpu", precision="fp16")
+    assert any(r.levelno == logging.INFO and "own types" in r.message for r in caplog.records)
+
+
+def test_progress_can_stop_a_build():
+    with pytest.raises(ZeroDivisionError):
+        tensorkiln.build(negation().bytes(), device="cpu", progress=lambda *_: 1 / 0)
+
+
+def test_ctrl_c_stops_a_build():
+    stages = []
+
+    def interrupt(stage, done, total):
+        stages.append(stage)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.3)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tensorkiln.build(negation().bytes(), device="cpu", progress=interrupt)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert stages == ["import"]
+
+
+def test_a_context_keeps_its_engine_and_bound_arrays_alive():
+    context = tensorkiln.build(negation().bytes(), device="cpu").context()
+    y = np.zeros((2, 3), np.float32)
+    context.bind("x", np.ones((2, 3), np.float32))
+    context.bind("y", y)
+    gc.collect()
+    context.enqueue()
+    assert (y == -1).all()
+    with pytest.raises(KilnError, match="contiguous"):
+        context.bind("y", y.T)
+
+
+def upload(engine, array):
+    block = Block(engine._handle, array.nbytes, LEGACY_STREAM)
+    library().kiln_device_copy(engine._handle.pointer, block.address, array.ctypes.data, array.nbytes)
+    return DeviceArray(block, array.dtype, array.shape, LEGACY_STREAM)
+
+
+def test_gpu_tensors_stay_on_the_gpu_and_keep_their_memory(on_gpu):
+    x = negation().feeds(n=5)["x"]
+    first = on_gpu.run({"x": upload(on_gpu, x)})["y"]
+    second = on_gpu.run({"x": first})["y"]
+    capsule, address = second.__dlpack__(), second._block.address
+    assert (_tensor_in(capsule).data, _tensor_in(capsule).device_type) == (address, 2)
+    assert_close(second.numpy(), x)
+    del second
+    assert on_gpu.run({"x": first})["y"]._block.address != address
+    del capsule
+    assert on_gpu.run({"x": first})["y"]._block.address == address
+    assert_close(np.asarray(first), -x)
+
+
+def test_tensors_in_the_wrong_place_are_refused(on_cpu, on_gpu):
+    x = negation().feeds(n=2)["x"]
+    with pytest.raises(KilnError, match="is on cuda:0, but the engine is on cpu"):
+        on_cpu.run({"x": upload(on_gpu, x)})
+    with pytest.raises(KilnError, match="in host memory"):
+        on_gpu.context().bind("x", x)
+
+
+@pytest.fixture
+def torch(gpu, real_gpu):
+    if not real_gpu:
+        pytest.skip("PyTorch needs a real card")
+    return pytest.importorskip("torch")
+
+
+def test_pytorch_tensors_are_ordered_on_the_current_stream(on_gpu, torch):
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            x = torch.zeros(4, 3, device="cuda")
+            torch.cuda._sleep(20_000_000)
+            x += 7
+            assert on_gpu.run({"x": x})["y"].add(1).tolist() == [[-6] * 3] * 4
+    with pytest.raises(KilnError, match="not contiguous"):
+        on_gpu.run({"x": torch.zeros(3, 4, device="cuda").T})
+
+
+def test_pytorch_can_capture_an_inference(on_gpu, torch):
+    context, graph, stream = on_gpu.context(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    x, y = torch.zeros(2, 4, 3, device="cuda")
+    context.bind("x", x)
+    context.bind("y", y)
+    context.enqueue(stream)
+    with torch.cuda.graph(graph, stream=stream):
+        context.enqueue(stream)
+    x.fill_(3)
+    graph.replay()
+    assert y.tolist() == [[-3] * 3] * 4
