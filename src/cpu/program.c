@@ -8,6 +8,7 @@
 typedef struct Group {
   Nodes nodes;
   int input_count; /* at most */
+  const Epilogue *layer;
 } Group;
 
 typedef struct Use {
@@ -43,7 +44,7 @@ static Group *chain_to_join(Compilation *c, const Node *node) {
   if (c->program->mode == MODE_PLAIN || node->op != OP_MAP) return NULL;
   const Use *use = use_of(c, node_output(node));
   Group *group = use->shared ? NULL : use->reader;
-  if (!group) return NULL;
+  if (!group || group->layer) return NULL;
   const Node *last = group->nodes.items[0];
   bool fits =
       group->nodes.count < MAX_CHAIN_NODES && group->input_count - 1 + node->inputs.count <= MAX_CHAIN_INPUTS;
@@ -52,16 +53,35 @@ static Group *chain_to_join(Compilation *c, const Node *node) {
              : NULL;
 }
 
+/* Gives the layer that each node is part of, or NULL. Later products choose first, so that the sum of two
+ * goes to the one whose residual is ready soonest. */
+static Group **group_layers(Compilation *c, const Nodes *nodes) {
+  Group **layers = NEW(c->scratch, Group *, nodes->count);
+  bool *taken = NEW(c->scratch, bool, nodes->count);
+  for (int i = nodes->count - 1; i >= 0 && c->program->mode == MODE_FAST; i--) {
+    if (!layer_can_run(nodes->items[i])) continue;
+    Epilogue epilogue = find_epilogue(c->scratch, nodes->items[i], taken);
+    Group *group = NEW(c->scratch, Group, 1);
+    group->layer = arena_copy(c->scratch, &epilogue, sizeof epilogue);
+    EACH(node, epilogue.nodes) {
+      layers[(*node)->position] = group;
+      taken[(*node)->position] = true;
+    }
+  }
+  return layers;
+}
+
 /* Gives the group that ends at each node, or NULL. */
 static Group **group_nodes(Compilation *c, const Nodes *nodes) {
-  Group **groups = NEW(c->scratch, Group *, nodes->count);
+  Group **groups = NEW(c->scratch, Group *, nodes->count), **layers = group_layers(c, nodes);
   for (int i = nodes->count - 1; i >= 0; i--) {
     Node *node = nodes->items[i];
-    Group *group = chain_to_join(c, node);
-    if (group)
+    Group *group = layers[i] ? layers[i] : chain_to_join(c, node);
+    if (!group) group = NEW(c->scratch, Group, 1);
+    if (group->nodes.count)
       group->input_count--;
     else
-      group = groups[i] = NEW(c->scratch, Group, 1);
+      groups[i] = group;
     PUSH(c->scratch, group->nodes, node);
     EACH(input, node->inputs) {
       Use *use = use_of(c, *input);
@@ -86,11 +106,11 @@ static const char *origins(Arena *arena, const Nodes *nodes) {
 
 static const Routine *compile_graph(Compilation *c, const Graph *graph);
 
-static Step compile_step(Compilation *c, const Group *group) {
-  Nodes nodes = {0};
-  for (int i = group->nodes.count - 1; i >= 0; i--) PUSH(c->scratch, nodes, group->nodes.items[i]);
-  const Node *node = group->nodes.items[0];
-  Step step = {.node = node, .description = {origins(c->arena, &nodes), op_name(node->op)}};
+/* One node, or a chain of maps. */
+static Step compile_step(Compilation *c, Nodes nodes) {
+  const Node *node = nodes.items[nodes.count - 1];
+  Step step = {
+      .node = node, .layer = NO_LAYER, .description = {origins(c->arena, &nodes), op_name(node->op)}};
   Values inputs = {0};
   if (node->op == OP_MAP)
     step.chain = chain_compile(c->arena, nodes.items, nodes.count, c->program->mode != MODE_FAST, &inputs);
@@ -101,6 +121,37 @@ static Step compile_step(Compilation *c, const Group *group) {
   for (int i = 0; i < node_body_count(node); i++) step.bodies[i] = compile_graph(c, node->control.bodies[i]);
   c->program->most_operands = (int)max_of(c->program->most_operands, inputs.count);
   return step;
+}
+
+static Step compile_layer(Compilation *c, const Epilogue *epilogue) {
+  const Nodes *nodes = &epilogue->nodes;
+  Routine *by_itself = NEW(c->arena, Routine, 1);
+  PUSH(c->arena, by_itself->steps, compile_step(c, (Nodes){nodes->items, 1, 1}));
+  if (nodes->count > 1) {
+    Step maps = compile_step(c, (Nodes){nodes->items + 1, nodes->count - 1, nodes->count - 1});
+    maps.finished = by_itself->steps.items[0].outputs;
+    PUSH(c->arena, by_itself->steps, maps);
+  }
+  const Node *product = nodes->items[0];
+  Step step = {.node = product,
+               .layer = c->program->layers.count,
+               .by_itself = by_itself,
+               .description = {origins(c->arena, nodes),
+                               product->op == OP_CONV ? "onednn convolution" : "onednn matmul"}};
+  PUSH(c->arena, c->program->layers, layer_create(c->arena, epilogue));
+  Value *inputs[] = {node_input(product, 0), node_input(product, 1), epilogue->bias, epilogue->residual};
+  for (int i = 0; i < COUNT_OF(inputs); i++)
+    if (inputs[i]) add_slot(c, &step.inputs, inputs[i]);
+  add_slot(c, &step.outputs, node_output(nodes->items[nodes->count - 1]));
+  c->program->most_operands = (int)max_of(c->program->most_operands, step.inputs.count);
+  return step;
+}
+
+static Step compile_group(Compilation *c, const Group *group) {
+  if (group->layer) return compile_layer(c, group->layer);
+  Nodes nodes = {0};
+  for (int i = group->nodes.count - 1; i >= 0; i--) PUSH(c->scratch, nodes, group->nodes.items[i]);
+  return compile_step(c, nodes);
 }
 
 static void finish_unless_read_later(Compilation *c, Step *step, const Slots *slots) {
@@ -122,7 +173,7 @@ static const Routine *compile_graph(Compilation *c, const Graph *graph) {
   }
   Group **groups = group_nodes(c, &graph->nodes);
   for (int i = 0; i < graph->nodes.count; i++)
-    if (groups[i]) PUSH(c->arena, routine->steps, compile_step(c, groups[i]));
+    if (groups[i]) PUSH(c->arena, routine->steps, compile_group(c, groups[i]));
   for (int i = routine->steps.count - 1; i >= 0; i--) {
     Step *step = &routine->steps.items[i];
     finish_unless_read_later(c, step, &step->outputs);

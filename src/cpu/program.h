@@ -3,6 +3,7 @@
 
 #include "cpu/chain.h"
 #include "cpu/cpu.h"
+#include "cpu/layer.h"
 
 typedef enum Mode {
   MODE_PLAIN,   /* a node a step; every tensor is dense and has its value's type */
@@ -10,12 +11,16 @@ typedef enum Mode {
   MODE_FAST
 } Mode;
 
+enum { NO_LAYER = -1 };
+
 typedef ARRAY(int) Slots;
 typedef struct Routine Routine;
 
 typedef struct Step {
-  const Node *node; /* of a chain, the last */
+  const Node *node; /* of a chain, the last; of a layer, the product */
   const Chain *chain;
+  int layer;                /* among the program's, or NO_LAYER */
+  const Routine *by_itself; /* a layer's work without the library */
   const Routine *bodies[2];
   Slots inputs, outputs;
   Slots finished; /* no later step reads these */
@@ -38,6 +43,7 @@ struct CpuProgram {
   Mode mode;
   const Routine *main;
   Values values; /* by slot */
+  ARRAY(Layer *) layers;
   int most_operands, symbol_count;
   DataChecks *checks; /* by symbol */
 };

@@ -44,16 +44,34 @@ void runner_clear(CpuRunner *runner, const Slots *slots) {
   }
 }
 
-/* An operand that dies here and that nothing else looks into can be overwritten while it is still warm. */
+/* Whether the slot's tensor dies at this step, and nothing else looks into its buffer. */
+static bool is_spent(const CpuRunner *runner, const Step *step, int slot) {
+  const Buffer *buffer = runner->slots[slot].buffer;
+  EACH(finished, step->finished)
+    if (*finished == slot) return buffer && buffer->holders == 1;
+  return false;
+}
+
+/* A spent operand is overwritten while it is still warm. */
 static Tensor place_for_result(CpuRunner *runner, const Step *step, const Tensor *shape, Order order) {
-  EACH(slot, step->finished) {
-    const Tensor *spent = &runner->slots[*slot];
-    if (spent->buffer && spent->buffer->holders == 1 && spent->type == shape->type &&
-        memcmp(spent->dims, shape->dims, (size_t)shape->rank * sizeof *shape->dims) == 0 &&
-        tensor_is_packed(spent, order))
-      return *spent;
+  EACH(slot, step->inputs) {
+    const Tensor *operand = &runner->slots[*slot];
+    if (is_spent(runner, step, *slot) && operand->type == shape->type &&
+        memcmp(operand->dims, shape->dims, (size_t)shape->rank * sizeof *shape->dims) == 0 &&
+        tensor_is_packed(operand, order))
+      return *operand;
   }
   return tensor_borrow(runner->pool, shape->type, shape, order);
+}
+
+static Tensor run_layer(CpuRunner *runner, const Step *step, const Call *call) {
+  const int *slots = step->inputs.items;
+  int last = slots[step->inputs.count - 1];
+  bool residual_spent = is_spent(runner, step, last) && last != slots[0] && last != slots[1];
+  Tensor result;
+  if (layer_run(runner->layers[step->layer], call, residual_spent, &result)) return result;
+  run_routine(runner, step->by_itself, NULL);
+  return runner->slots[step->outputs.items[0]];
 }
 
 static Tensor run_chain(CpuRunner *runner, const Step *step, const Call *call) {
@@ -72,6 +90,8 @@ static void run_kernel(CpuRunner *runner, const Step *step) {
   Tensor result;
   if (!tensor_elements(&call.shape))
     result = tensor_borrow(call.pool, call.shape.type, &call.shape, order_row_major());
+  else if (step->layer != NO_LAYER)
+    result = run_layer(runner, step, &call);
   else if (step->chain)
     result = run_chain(runner, step, &call);
   else
@@ -108,12 +128,15 @@ CpuRunner *cpu_runner_create(Arena *arena, const CpuProgram *program) {
                         .pool = pool_create(arena),
                         .slots = NEW(arena, Tensor, program->values.count),
                         .operands = NEW(arena, const Tensor *, program->most_operands),
+                        .layers = NEW(arena, LayerState *, program->layers.count),
                         .seconds = NEW(arena, double, cpu_step_count(program)),
                         .set_at = NEW(arena, uint64_t, program->symbol_count)};
   for (int slot = 0; slot < program->values.count; slot++) {
     const void *data = program->values.items[slot]->data;
     if (data) runner->slots[slot] = dense_at(runner, slot, data);
   }
+  for (int i = 0; i < program->layers.count; i++)
+    runner->layers[i] = layer_state_create(arena, program->layers.items[i]);
   return runner;
 }
 

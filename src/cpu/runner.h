@@ -10,6 +10,7 @@ struct CpuRunner {
   DimValues *sizes;
   Tensor *slots;
   const Tensor **operands;
+  LayerState **layers;
   const Step *current;
   double *seconds;
   /* When each data symbol was last set, on a clock that never restarts; 0 if its value is stale. */

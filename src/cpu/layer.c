@@ -1,0 +1,206 @@
+#include "cpu/layer.h"
+
+#include "base/integer.h"
+#include "cpu/onednn.h"
+
+#include <pthread.h>
+#include <string.h>
+
+typedef struct PackedWeights {
+  const OnednnPacking *packing;
+  void *data;
+} PackedWeights;
+
+struct Layer {
+  bool convolves, has_bias, has_residual;
+  float lowest, highest;
+  pthread_mutex_t lock; /* of what follows */
+  Arena *arena;
+  ARRAY(PackedWeights) packed;
+};
+
+struct LayerState {
+  Layer *layer;
+  Arena *arena; /* of the primitive */
+  bool prepared;
+  OnednnProblem problem;
+  OnednnPrimitive *primitive;
+  const void *packed;
+};
+
+bool layer_can_run(const Node *node) {
+  return (node->op == OP_CONV || node->op == OP_MATMUL) &&
+         type_computed_in(node_output(node)->type) == KILN_FLOAT32 && onednn_open();
+}
+
+Layer *layer_create(Arena *arena, const Epilogue *epilogue) {
+  const Node *product = epilogue->nodes.items[0];
+  Layer *layer = NEW(arena, Layer, 1);
+  *layer = (Layer){.convolves = product->op == OP_CONV || has_constant_weights(product),
+                   .has_bias = epilogue->bias,
+                   .has_residual = epilogue->residual,
+                   .lowest = epilogue->lowest,
+                   .highest = epilogue->highest,
+                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                   .arena = arena_create(arena)};
+  return layer;
+}
+
+static void forget_primitive(void *handle) {
+  LayerState *state = handle;
+  arena_destroy(state->arena);
+  state->arena = NULL;
+  state->packed = NULL;
+  state->prepared = false;
+}
+
+LayerState *layer_state_create(Arena *arena, Layer *layer) {
+  LayerState *state = NEW(arena, LayerState, 1);
+  state->layer = layer;
+  arena_defer(arena, forget_primitive, state);
+  return state;
+}
+
+static void set_tensor(OnednnTensor *to, int rank, const int64_t *dims, const int64_t *strides) {
+  to->rank = rank;
+  memcpy(to->dims, dims, (size_t)rank * sizeof *dims);
+  memcpy(to->strides, strides, (size_t)rank * sizeof *strides);
+}
+
+static void describe_tensor(OnednnTensor *to, const Tensor *tensor) {
+  set_tensor(to, tensor->rank, tensor->dims, tensor->strides);
+}
+
+/* `weights` are dense. The library wants [groups,] outputs, inputs, taps..., whichever way they go. */
+static void describe_convolution(OnednnProblem *problem, const Call *call, const Tensor *weights) {
+  const Window *window = &call->node->window;
+  int grouped = window->groups > 1;
+  OnednnTensor *filter = &problem->weights;
+  filter->rank = weights->rank + grouped;
+  filter->dims[0] = window->groups;
+  filter->strides[0] = tensor_elements(weights) / window->groups;
+  for (int k = 0; k < weights->rank; k++) {
+    int axis = grouped + (window->transposed && k < 2 ? 1 - k : k);
+    filter->dims[axis] = k ? weights->dims[k] : weights->dims[0] / window->groups;
+    filter->strides[axis] = weights->strides[k];
+  }
+  problem->transposed = window->transposed;
+  for (int k = 0; k < window->rank; k++) {
+    int64_t in = call->inputs[0]->dims[k + 2], out = call->shape.dims[k + 2];
+    int64_t reach = (weights->dims[k + 2] - 1) * window->dilation[k] + 1;
+    problem->stride[k] = window->stride[k];
+    problem->gaps[k] = window->dilation[k] - 1;
+    problem->pad_before[k] = size_now(call->sizes, window->pad_before[k]);
+    int64_t padding = window->transposed ? (in - 1) * window->stride[k] + reach - out
+                                         : (out - 1) * window->stride[k] + reach - in;
+    problem->pad_after[k] = padding - problem->pad_before[k];
+    if (!window->transposed) problem->pad_after[k] = max_of(problem->pad_after[k], 0);
+  }
+}
+
+/* Rows are the pixels of a pointwise convolution, which packs its weights once where a product does each
+ * time. */
+static void describe_rows(OnednnProblem *problem, const Tensor *x, const Tensor *weights) {
+  int64_t inputs = weights->dims[weights->rank - 2], outputs = weights->dims[weights->rank - 1];
+  int64_t rows = tensor_elements(x) / inputs;
+  set_tensor(&problem->x, 3, (int64_t[]){1, inputs, rows}, (int64_t[]){rows * inputs, 1, inputs});
+  set_tensor(&problem->weights, 3, (int64_t[]){outputs, inputs, 1}, (int64_t[]){1, outputs, 1});
+  set_tensor(&problem->result, 3, (int64_t[]){1, outputs, rows}, (int64_t[]){rows * outputs, 1, outputs});
+  problem->stride[0] = 1;
+}
+
+/* Dense, or with each matrix transposed. */
+static Order matrix_order(const Tensor *tensor) {
+  Order order = order_row_major();
+  int columns = tensor->rank - 1;
+  if (tensor->strides[columns] != 1 && tensor->strides[columns - 1] == 1) {
+    order.axes[columns - 1] = columns;
+    order.axes[columns] = columns - 1;
+  }
+  return order;
+}
+
+static void prepare(LayerState *state, const OnednnProblem *problem) {
+  if (state->prepared && memcmp(&state->problem, problem, sizeof *problem) == 0) return;
+  forget_primitive(state);
+  state->arena = arena_create(NULL);
+  state->primitive = onednn_create(state->arena, problem);
+  memcpy(&state->problem, problem, sizeof *problem);
+  state->prepared = true;
+}
+
+static void *pack(const LayerState *state, const Call *call, void *packed) {
+  onednn_pack(state->primitive, packed, tensor_dense(call->pool, call->inputs[1], KILN_FLOAT32).data);
+  return packed;
+}
+
+static const void *find_or_pack(const LayerState *state, const Call *call) {
+  Layer *layer = state->layer;
+  EACH(packed, layer->packed)
+    if (onednn_reads(state->primitive, packed->packing)) return packed->data;
+  void *data = pack(state, call, arena_alloc(layer->arena, onednn_packed_bytes(state->primitive), 1));
+  PUSH(layer->arena, layer->packed, (PackedWeights){onednn_packing(layer->arena, state->primitive), data});
+  return data;
+}
+
+static const void *packed_weights(LayerState *state, const Call *call) {
+  if (!node_input(call->node, 1)->data)
+    return pack(state, call, pool_borrow(call->pool, onednn_packed_bytes(state->primitive))->memory);
+  if (state->packed) return state->packed;
+  Attempt attempt;
+  pthread_mutex_lock(&state->layer->lock);
+  TRY(attempt) {
+    state->packed = find_or_pack(state, call);
+  }
+  pthread_mutex_unlock(&state->layer->lock);
+  rethrow(&attempt);
+  return state->packed;
+}
+
+/* The library adds the residual by finding it where the result goes. */
+static Tensor start_result(const Call *call, const Tensor *residual, bool spent, Order order) {
+  if (residual && spent) return tensor_packed(call->pool, residual, KILN_FLOAT32, order);
+  Tensor result = tensor_borrow(call->pool, KILN_FLOAT32, &call->shape, order);
+  if (residual) tensor_copy(&result, residual);
+  return result;
+}
+
+bool layer_run(LayerState *state, const Call *call, bool spent, Tensor *result) {
+  const Layer *layer = state->layer;
+  const Tensor *const *inputs = call->inputs;
+  if (!tensor_elements(inputs[0]) || !tensor_elements(inputs[1])) return false;
+  bool spatial = call->node->op == OP_CONV;
+  Order order = spatial ? order_channels_last(call->shape.rank) : order_row_major();
+  Order x_order = layer->convolves ? order : matrix_order(inputs[0]);
+  Order weights_order = layer->convolves ? order_row_major() : matrix_order(inputs[1]);
+  Tensor x = tensor_at(NULL, KILN_FLOAT32, inputs[0], x_order);
+  Tensor weights = tensor_at(NULL, KILN_FLOAT32, inputs[1], weights_order);
+  *result = tensor_at(NULL, KILN_FLOAT32, &call->shape, order);
+
+  OnednnProblem problem;
+  memset(&problem, 0, sizeof problem); /* it is compared as bytes */
+  problem.convolves = layer->convolves;
+  problem.accumulates = layer->has_residual;
+  problem.lowest = layer->lowest;
+  problem.highest = layer->highest;
+  if (layer->convolves && !spatial) {
+    describe_rows(&problem, &x, &weights);
+  } else {
+    describe_tensor(&problem.x, &x);
+    describe_tensor(&problem.result, result);
+    if (spatial)
+      describe_convolution(&problem, call, &weights);
+    else
+      describe_tensor(&problem.weights, &weights);
+  }
+  if (layer->has_bias) set_tensor(&problem.bias, 1, &problem.result.dims[1], (int64_t[]){1});
+  prepare(state, &problem);
+  if (!state->primitive) return false;
+
+  *result = start_result(call, layer->has_residual ? inputs[2 + layer->has_bias] : NULL, spent, order);
+  onednn_run(state->primitive, call->pool, tensor_packed(call->pool, inputs[0], KILN_FLOAT32, x_order).data,
+             layer->convolves ? packed_weights(state, call)
+                              : tensor_packed(call->pool, inputs[1], KILN_FLOAT32, weights_order).data,
+             layer->has_bias ? tensor_dense(call->pool, inputs[2], KILN_FLOAT32).data : NULL, result->data);
+  return true;
+}

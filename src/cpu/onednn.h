@@ -1,0 +1,37 @@
+/* oneDNN, opened at run time, with the differences between its versions 2 and 3 hidden. */
+#pragma once
+
+#include "cpu/tensor.h"
+
+/* Whether the library is installed. Nothing else here may be called if it is not. */
+bool onednn_open(void);
+
+/* An FP32 tensor as oneDNN is to see it. */
+typedef struct OnednnTensor {
+  int rank; /* 0 for none */
+  int64_t dims[MAX_RANK], strides[MAX_RANK];
+} OnednnTensor;
+
+typedef struct OnednnProblem {
+  bool convolves, transposed; /* else it multiplies matrices */
+  OnednnTensor x, weights, bias, result;
+  int64_t stride[3], gaps[3], pad_before[3], pad_after[3];
+  bool accumulates; /* onto what the result holds */
+  float lowest, highest;
+} OnednnProblem;
+
+/* Belongs to one thread at a time. */
+typedef struct OnednnPrimitive OnednnPrimitive;
+
+/* NULL where the library has nothing but its reference loops, which are slower than ours. */
+OnednnPrimitive *onednn_create(Arena *arena, const OnednnProblem *problem);
+
+/* A convolution reads its weights in an arrangement of its own choosing. */
+typedef struct OnednnPacking OnednnPacking;
+const OnednnPacking *onednn_packing(Arena *arena, const OnednnPrimitive *primitive);
+bool onednn_reads(const OnednnPrimitive *primitive, const OnednnPacking *packing);
+size_t onednn_packed_bytes(const OnednnPrimitive *primitive);
+void onednn_pack(OnednnPrimitive *primitive, void *packed, const void *weights);
+
+void onednn_run(OnednnPrimitive *primitive, Pool *pool, const void *x, const void *weights, const void *bias,
+                void *result);
