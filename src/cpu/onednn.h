@@ -6,16 +6,18 @@
 /* Whether the library is installed. Nothing else here may be called if it is not. */
 bool onednn_open(void);
 
+typedef int64_t OnednnDims[12]; /* as long as the library declares them */
+
 /* An FP32 tensor as oneDNN is to see it. */
 typedef struct OnednnTensor {
   int rank; /* 0 for none */
-  int64_t dims[MAX_RANK], strides[MAX_RANK];
+  OnednnDims dims, strides;
 } OnednnTensor;
 
 typedef struct OnednnProblem {
   bool convolves, transposed; /* else it multiplies matrices */
   OnednnTensor x, weights, bias, result;
-  int64_t stride[3], gaps[3], pad_before[3], pad_after[3];
+  OnednnDims stride, gaps, pad_before, pad_after;
   bool accumulates; /* onto what the result holds */
   float lowest, highest;
 } OnednnProblem;
