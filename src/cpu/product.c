@@ -165,7 +165,7 @@ static void gather_patches(const Product *p, const Block *block, int64_t matrix,
 Tensor run_conv(const Call *call) {
   const Window *window = &call->node->window;
   kiln_type type = wide_type(call->shape.type);
-  Geometry geometry = window_geometry(call);
+  Geometry geometry = call_geometry(call);
   int64_t inputs = call->inputs[0]->dims[1] / window->groups, outputs = call->shape.dims[1] / window->groups;
   Tensor filter = tensor_dense(call->pool, call->inputs[1], type);
   if (window->transposed) {

@@ -5,7 +5,7 @@
 #include "cpu/parallel.h"
 #include "cpu/scalar.h"
 
-Geometry window_geometry(const Call *call) {
+Geometry call_geometry(const Call *call) {
   const Window *window = &call->node->window;
   Geometry g = {.in_pixels = 1, .out_pixels = 1, .taps = 1};
   for (int k = 0; k < MAX_SPATIAL; k++) {
@@ -62,7 +62,7 @@ Tensor run_window(const Call *call) {
   Combiner combiner = call->node->window.combiner;
   kiln_type type = wide_type(call->shape.type);
   Order order = order_channels_last(call->shape.rank);
-  Pooling pooling = {window_geometry(call), tensor_packed(call->pool, call->inputs[0], type, order),
+  Pooling pooling = {call_geometry(call), tensor_packed(call->pool, call->inputs[0], type, order),
                      tensor_borrow(call->pool, type, &call->shape, order),
                      scalar_kernel(combiner_scalar_op(combiner), type, true).loop};
   const Geometry *g = &pooling.geometry;

@@ -10,7 +10,7 @@ typedef struct Geometry {
   int64_t in_pixels, out_pixels, taps;
 } Geometry;
 
-Geometry window_geometry(const Call *call);
+Geometry call_geometry(const Call *call);
 
 /* A row-major index as a position among `sizes`. */
 static inline void spatial_position(int64_t index, const int64_t *sizes, int64_t *position) {
