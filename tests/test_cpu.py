@@ -1,0 +1,202 @@
+"""The CPU device's own corners: arithmetic, reuse of buffers, strides, and the hand-over to oneDNN."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorkiln
+from support import Graph, assert_close, reference, small_resnet
+
+
+@pytest.fixture(params=["fast", "plain"])
+def build(request):
+    return lambda g, **options: tensorkiln.build(
+        g.bytes(), device="cpu", reference=request.param == "plain", **options
+    )
+
+
+def apply(build, operator, *operands, **attributes):
+    g = Graph(opset=18)
+    feeds = {g.input(f"x{i}", x.shape, x.dtype): x for i, x in enumerate(operands)}
+    g.output(g.node(operator, *feeds, **attributes), "y")
+    return build(g).run(feeds)["y"]
+
+
+def check(build, g, **sizes):
+    feeds = g.feeds(**sizes)
+    assert_close(build(g, examples=feeds).run(feeds), reference(g, feeds))
+
+
+@pytest.mark.parametrize(
+    ("operator", "exact"),
+    [
+        ("Exp", np.exp),
+        ("Tanh", np.tanh),
+        ("Erf", np.vectorize(math.erf)),
+        ("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+    ],
+)
+def test_functions_are_right_to_a_few_units_in_the_last_place(build, operator, exact):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 2000), np.linspace(0, 110, 50000), [np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(apply(build, operator, x), expected, rtol=4 * 2.0**-23, atol=2e-38)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_integer_division_never_traps(build, dtype):
+    lowest = np.iinfo(dtype).min
+    a, b = np.array([lowest, 7, -7, 5], dtype), np.array([-1, -2, 2, 0], dtype)
+    assert apply(build, "Div", a, b).tolist() == [lowest, -3, -3, 0]
+    assert apply(build, "Mod", a, b, fmod=1).tolist() == [0, 1, -1, 0]
+
+
+def test_narrow_integers_wrap_within_a_chain(build):
+    g = Graph()
+    x = g.input("x", [2], np.uint8)
+    g.output(g.Div(g.Add(x, x), np.uint8(2)), "y")
+    assert build(g).run({"x": np.array([200, 100], np.uint8)})["y"].tolist() == [72, 100]
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_large_integers_stay_exact(build, dtype):
+    x = np.array([[2**62 + 1, 2**62, 3]], dtype)
+    assert apply(build, "ReduceMax", x).item() == 2**62 + 1
+    assert apply(build, "MatMul", x, np.array([[1], [0], [2]], dtype)).item() == 2**62 + 7
+
+
+def test_reductions_of_negative_integers(build):
+    x = np.arange(-60, 20, dtype=np.int32).reshape(2, 40)
+    assert apply(build, "ReduceSum", x).item() == x.sum()
+    assert apply(build, "ReduceMin", x).item() == -60
+    assert apply(build, "ReduceMax", x).item() == 19
+
+
+@pytest.mark.parametrize("place", [0, 17, 39])
+def test_nan_wins_a_maximum(build, place):
+    x = np.arange(40, dtype=np.float32).reshape(1, 1, 40)
+    x[..., place] = np.nan
+    assert np.isnan(apply(build, "ReduceMax", x)).all()
+    assert np.isnan(apply(build, "MaxPool", x, kernel_shape=[20], strides=[20])).sum() == 1
+    assert np.isnan(apply(build, "Relu", x)).sum() == 1
+
+
+def test_long_sums_keep_their_accuracy(build):
+    x = np.full(3_000_000, 0.1, np.float32)
+    assert apply(build, "ReduceSum", x).item() == pytest.approx(x.sum(dtype=np.float64), rel=1e-7)
+
+
+def test_top_k_is_stable_when_most_are_dropped(build):
+    g = Graph()
+    for name in g.TopK(g.input("x", [3, 500, 2], np.int64), [70], axis=1, outputs=2):
+        g.output(name)
+    check(build, g)
+
+
+def test_a_long_chain_with_many_operands(build):
+    g = Graph()
+    y = g.input("x", [3, 700], np.float64)
+    for i in range(40):
+        y = g.Add(g.Tanh(y), g.input(f"term{i}", [[3, 1], [700], [3, 700]][i % 3], np.float64))
+    g.output(y)
+    check(build, g)
+
+
+def test_a_tensor_is_not_overwritten_while_a_view_of_it_lives(build):
+    g = Graph()
+    y = g.Tanh(g.input("x", [40, 40]))
+    turned = g.Transpose(y)
+    g.output(g.MatMul(g.Exp(y), turned))
+    z = g.Abs("x")
+    g.output(g.Sub(z, g.Transpose(z)))
+    check(build, g)
+
+
+@pytest.mark.parametrize("residual_is_read_again", [False, True])
+def test_a_residual_that_the_convolution_also_reads(build, residual_is_read_again):
+    g = Graph()
+    y = g.conv(g.input("x", [2, 8, 9, 9]), 8, 16, 1)
+    z = g.Relu(g.Add(g.conv(y, 16, 16, 3, pads=[1] * 4), y))
+    g.output(g.Mul(z, y) if residual_is_read_again else z)
+    check(build, g)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("sides", [[9], [5, 6], [4, 5, 3]])
+def test_weights_may_change_from_run_to_run(build, sides, dtype):
+    g = Graph()
+    x = g.input("x", [2, 6, *sides], dtype)
+    g.output(g.Conv(x, g.input("w", [10, 3] + [2] * len(sides), dtype), group=2))
+    engine = build(g)
+    for seed in range(2):
+        assert_close(
+            engine.run(g.feeds(seed)), reference(g, g.feeds(seed)), 2e-4 if dtype == np.float32 else 2e-3
+        )
+
+
+def test_padding_wider_than_the_filter(build):
+    g = Graph()
+    y = g.conv(g.input("x", [1, 8, 3, 3]), 8, 8, 2, pads=[5, 9, 4, 7], strides=[1, 2])
+    g.output(g.Clip(g.Add(y, g.input("z", [1, 8, 11, 9])), -0.5, 0.5))
+    check(build, g)
+
+
+def test_an_empty_inner_size_leaves_the_bias(build):
+    g = Graph()
+    g.output(g.Relu(g.Add(g.MatMul(g.input("x", [2, 0]), np.zeros((0, 2), np.float32)), [-1.0, 3.0])), "y")
+    assert build(g).run(g.feeds())["y"].tolist() == [[0, 3], [0, 3]]
+
+
+def test_a_loop_that_stops_early_stacks_its_trips(build):
+    body = Graph()
+    body.input("trip", [], np.int64)
+    body.input("going", [], np.bool_)
+    doubled = body.Add(body.input("value", [2]), "value")
+    limit = body.Constant(value_float=1000.0)
+    for name in (body.Less(body.ReduceMax(doubled, keepdims=0), limit), doubled, body.Neg("value")):
+        body.output(name)
+    g = Graph()
+    results = g.Loop(
+        np.int64(10**6), np.True_, g.input("x", [2]), body=body.model().graph, outputs=["last", "all"]
+    )
+    g.outputs += results
+    engine = build(g)
+    for start, trips in ((1, 10), (600, 1), (1e-3, 20)):
+        x = np.array([start, -1], np.float32)
+        expected = {"last": x * 2**trips, "all": -x * 2 ** np.arange(trips, dtype=np.float32)[:, None]}
+        assert_close(engine.run({"x": x}), expected)
+
+
+def test_a_run_that_fails_a_check_leaves_the_context_usable(build):
+    g = Graph()
+    picked = g.Compress(g.Tanh(g.input("x", [6])), g.Greater("x", 0.0))
+    g.output(g.Reshape(picked, [2, 2]), "y")
+    context = build(g).context()
+    with pytest.raises(tensorkiln.KilnError, match="Reshape"):
+        context.run({"x": np.ones(6, np.float32)})
+    x = np.array([1, -1, 2, 3, -1, 4], np.float32)
+    assert_close(context.run({"x": x})["y"], np.tanh(x[x > 0]).reshape(2, 2))
+
+
+def test_contexts_on_several_threads_share_an_engine():
+    g = small_resnet()
+    engine = tensorkiln.build(g.bytes(), device="cpu")
+    feeds = [g.feeds(batch=batch) for batch in (1, 5, 2, 1)]
+
+    def run_all(context):
+        return [context.run(each) for each in feeds]
+
+    with ThreadPoolExecutor(4) as threads:
+        for results in threads.map(run_all, [engine.context() for _ in range(4)]):
+            for result, each in zip(results, feeds, strict=True):
+                assert_close(result, reference(g, each))
+
+
+def test_a_residual_network_needs_no_steps_between_its_layers():
+    engine = tensorkiln.build(small_resnet().bytes(), device="cpu")
+    tactics = [step["tactic"] for step in engine.describe()["buckets"][0]["steps"]]
+    assert (
+        tactics[: tactics.index("reduce")] == ["onednn convolution", "window"] + ["onednn convolution"] * 11
+    )
