@@ -27,7 +27,7 @@ def check(gpu, caplog):
         for feeds in all_feeds:
             reference = tensorkiln.build(g.bytes(), device="cpu", reference=True, examples=feeds)
             assert_close(engine.run(feeds), reference.run(feeds), tolerance)
-        return [step["tactic"] for step in engine.describe()["schedules"][0]["steps"]]
+        return [step["tactic"] for step in engine.describe()["buckets"][0]["steps"]]
 
     return run
 

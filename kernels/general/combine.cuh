@@ -68,10 +68,10 @@ template <class T> FN Ranked<T> exchange(Ranked<T> ranked, int mask) {
   return {exchange(ranked.value, mask), exchange(ranked.position, mask)};
 }
 
-// Gives each of MEMBERS threads, SPACING apart, the totals of them all. The whole block takes part.
-template <class Combiner, int MEMBERS, int SPACING, class T, int COUNT>
+// Gives each of SHARERS threads, SPACING apart, the totals of them all. The whole block takes part.
+template <class Combiner, int SHARERS, int SPACING, class T, int COUNT>
 FN void combine_threads(T (&totals)[COUNT]) {
-  constexpr int END = MEMBERS * SPACING, WARP_SPACING = SPACING > 32 ? SPACING : 32;
+  constexpr int END = SHARERS * SPACING, WARP_SPACING = SPACING > 32 ? SPACING : 32;
 #pragma unroll
   for (int mask = SPACING; mask < END && mask < 32; mask *= 2)
 #pragma unroll
