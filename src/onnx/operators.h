@@ -13,7 +13,8 @@ enum { ANY_NUMBER = INT_MAX };
 /* clang-format off */
 #define OPERATOR_FAMILIES(X) \
   X(elementwise) X(activation) X(shape) X(slicing) X(convolution) X(pooling) X(matrix) X(normalisation) \
-  X(reduction) X(generator) X(indexing)
+  X(reduction) X(generator) X(indexing) X(quantisation) X(resize) X(attention) X(selection) X(recurrent) \
+  X(control) X(sampling) X(einsum) X(signal) X(sequence)
 /* clang-format on */
 
 /* Each ends with an empty row. */
@@ -27,6 +28,8 @@ Value *gelu(Value *x, bool by_tanh);
 /* The activation that ONNX calls `name`. It takes its parameters, if it has any, off the front of the lists.
  */
 Value *activate(Value *x, const char *name, Numbers *alphas, Numbers *betas);
+Value *activate_by_attributes(const Call *call, Value *x, const char *name, const char *alpha,
+                              const char *beta);
 
 /* The sliding window that a node's attributes describe, over an input of the given spatial sizes. */
 typedef struct Geometry {
@@ -48,6 +51,16 @@ Value *add_bias(Value *x, Value *bias); /* one a channel, or NULL */
 Values split_by_sizes(Value *x, int axis, Sizes sizes);
 Sizes even_parts(Graph *graph, Dim total, Dim each, int count); /* the last takes what is left */
 
+typedef enum Interpolation { NEAREST, LINEAR, CUBIC } Interpolation;
+Interpolation interpolation_attribute(const Call *call, Interpolation otherwise);
+/* The weight of an element `offset` away from where it is read; `a` shapes the cubic. */
+Value *interpolation_weight(Value *offset, Interpolation mode, double a);
+
+/* Which keys each query may see; both are [batch, heads, tokens, size]. */
+Value *causal_mask(const Value *query, const Value *key, Dim past);
+Value *keys_before(const Value *key, Value *ends);
+
+Value *lower_if(Call *call);
 Value *lower_gemm(Call *call);
 Value *lower_quantize(Call *call);
 Value *lower_dequantize(Call *call);

@@ -54,10 +54,15 @@ Value *activate(Value *x, const char *name, Numbers *alphas, Numbers *betas) {
   }
 }
 
+Value *activate_by_attributes(const Call *call, Value *x, const char *name, const char *alpha,
+                              const char *beta) {
+  Numbers alphas = {&(double){number_attribute(call, alpha, 0)}, has_attribute(call, alpha), 1};
+  Numbers betas = {&(double){number_attribute(call, beta, 0)}, has_attribute(call, beta), 1};
+  return activate(x, name, &alphas, &betas);
+}
+
 static Value *lower_by_name(Call *call) {
-  double alpha = number_attribute(call, "alpha", 0), beta = number_attribute(call, "beta", 0);
-  Numbers alphas = {&alpha, has_attribute(call, "alpha"), 1}, betas = {&beta, has_attribute(call, "beta"), 1};
-  return activate(operand(call, 0), call->row->name, &alphas, &betas);
+  return activate_by_attributes(call, operand(call, 0), call->row->name, "alpha", "beta");
 }
 
 static Value *lower_prelu(Call *call) {
