@@ -38,6 +38,7 @@ typedef struct ToImageParams {
   i32 x, y, width, height; // the part of the image to write
   Resampling original;     // gives what the model does not:
   i32 adds_colour, adds_alpha;
+  i32 *found_nan; // set to 1 if the tensor holds one; may be null
 } ToImageParams;
 
 FN int clamp_index(int at, int size) { return at < 0 ? 0 : at < size ? at : size - 1; }
@@ -77,6 +78,8 @@ FN void write_sample(const Pixels *image, u8 *pixel, int at, float value) {
 
 FN void to_image_pixel(const ToImageParams *p, int x, int y) {
   Colour colour = read_planes(&p->tensor, x - p->left, y - p->top);
+  const float sum = colour.red + colour.green + colour.blue;
+  if (p->found_nan && !(sum >= 0 || sum < 0)) *p->found_nan = 1;
   if (p->adds_colour || p->adds_alpha) {
     const Colour plain = resample(&p->original, x, y);
     // Shifting all three by the change in luminance keeps the original's Cb and Cr.

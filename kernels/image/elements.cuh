@@ -9,8 +9,9 @@ typedef union FloatBits {
   u32 bits;
 } FloatBits;
 
-// The nearest 8-bit level; NaN gives 0.
-FN float to_level(float value) { return value > 0 ? (value < 255 ? (float)(int)(value + 0.5f) : 255) : 0; }
+// NaN gives 0.
+FN float clamp_level(float value) { return value > 0 ? (value < 255 ? value : 255) : 0; }
+FN float to_level(float value) { return (float)(int)(clamp_level(value) + 0.5f); }
 
 FN float load_element(const void *data, int type, i64 at) {
   if (type == ELEMENT_FLOAT32) return ((const float *)data)[at];

@@ -42,12 +42,19 @@ FN Colour colour_add(Colour sum, Colour term, float weight) {
                    sum.blue + term.blue * weight, sum.alpha + term.alpha * weight);
 }
 
+FN Colour colour_clamped(Colour c) {
+  return colour_of(clamp_level(c.red), clamp_level(c.green), clamp_level(c.blue), clamp_level(c.alpha));
+}
+
 FN Colour colour_levels(Colour c) {
   return colour_of(to_level(c.red), to_level(c.green), to_level(c.blue), to_level(c.alpha));
 }
 
-// BT.601, arranged so that grey stays exact.
-FN float luminance(Colour c) { return c.green + 0.299f * (c.red - c.green) + 0.114f * (c.blue - c.green); }
+// BT.601. Grey stays exact.
+FN float luminance(Colour c) {
+  return c.red == c.green && c.green == c.blue ? c.green
+                                               : 0.299f * c.red + 0.587f * c.green + 0.114f * c.blue;
+}
 
 FN Colour read_nv12(const Pixels *image, int x, int y) {
   const u8 *chroma = image->chroma + (i64)(y / 2) * image->stride_y + (x & ~1);
@@ -96,8 +103,8 @@ FN Taps find_taps(int at, double step, int size, int filter) {
   return taps;
 }
 
-// Pixel (x, y) of the resized image. An 8-bit one stays 8-bit, under Pillow's filters also between the
-// passes.
+// Pixel (x, y) of the resized image. An 8-bit one stays 8-bit, and in Pillow also between the passes. Bicubic
+// only clamps there: its weights would enlarge a tie that Pillow rounds the other way past one level.
 FN Colour resample(const Resampling *from, int x, int y) {
   const Taps across = find_taps(x, from->step_x, from->pixels.width, from->filter);
   const Taps down = find_taps(y, from->step_y, from->pixels.height, from->filter);
@@ -109,7 +116,8 @@ FN Colour resample(const Resampling *from, int x, int y) {
       row = colour_add(row, read_pixel(&from->pixels, across.first + i, down.first + j),
                        tap_weight(&across, from->filter, i) * across.share);
     }
-    if (rounded && from->filter >= FILTER_ANTIALIAS) row = colour_levels(row);
+    if (rounded && from->filter == FILTER_BICUBIC) row = colour_clamped(row);
+    if (rounded && from->filter == FILTER_ANTIALIAS) row = colour_levels(row);
     sum = colour_add(sum, row, tap_weight(&down, from->filter, j) * down.share);
   }
   return rounded ? colour_levels(sum) : sum;

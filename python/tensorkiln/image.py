@@ -1,225 +1,220 @@
-"""Images: decoding, preprocessing, and the pipelines behind `kiln classify` and `kiln upscale`.
+"""Images in, answers out.
 
-`preprocessing` is the command's flags as text, such as "preset=unit fit=letterbox". It applies over the
-recipe stored in the engine.
+results = tensorkiln.image.Classifier(engine).classify(["a.jpg", "b.png"])
+batch, placements = tensorkiln.image.Imager(engine, fit="letterbox").preprocess(frames, order="bgr")
+
+Preprocessing keywords are the command's flags: preset, scale, mean, std, bgr, size, fit, filter,
+crop_fraction and pad_value.
 """
 
 import ctypes
+import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from ctypes import byref, c_char_p, c_void_p
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from . import _image_library as c
-from ._arrays import choose, dense, listed, to_dims, type_number
-from ._dlpack import LEGACY_STREAM, Block, DeviceArray
-from ._engine import Engine, Source, as_bytes
+from ._arrays import choose, dense, to_dims, type_number
+from ._dlpack import (
+    LEGACY_STREAM,
+    Block,
+    DeviceArray,
+    View,
+    current_stream,
+    is_on_gpu,
+    stream_number,
+    view_on_gpu,
+)
+from ._engine import Engine
 from ._handle import destroy_with
-from ._image_library import image_library
-from ._interrupt import run_interruptibly
-from ._library import KilnError, Status, decode, encode
+from ._image_arguments import FileSource, ranking, settings_text, to_files, to_image, to_images
+from ._image_library import DECODERS, TRAILING_SHAPES, Image, ImageTensor, image_library
+from ._image_pipelines import Classifier, Result, Upscaler
+from ._library import KilnError, decode, encode
 
-__all__ = ["Classifier", "Prediction", "Preprocessor", "Upscaler", "load_image"]
-
-_FORMATS = {1: 0, 3: 1, 4: 3}  # by channels: gray, RGB, RGBA
-
-
-@dataclass(frozen=True)
-class Prediction:
-    index: int
-    label: str | None
-    confidence: float
+__all__ = ["Classifier", "Imager", "Result", "Upscaler", "input_name", "labels", "load", "metadata", "save"]
 
 
-def _file(source: Source) -> c.ImageFile:
-    if isinstance(source, str | os.PathLike):
-        return c.ImageFile(encode(source))
-    data = as_bytes(source)
-    return c.ImageFile(b"(bytes)", data, len(data))
+def load(source: FileSource) -> NDArray[np.uint8]:
+    """A JPEG or PNG file, by path or as bytes, upright: [H, W], or [H, W, 3 or 4] in RGB order."""
+    kiln, image = image_library(), Image()
+    kiln.kiln_image_load(to_files([source]), ctypes.byref(image))
+    memory = (ctypes.c_uint8 * (image.pitch * image.height)).from_address(image.data)
+    destroy_with(memory, kiln.kiln_free, image.data)
+    return np.frombuffer(memory, np.uint8).reshape(image.height, image.width, *TRAILING_SHAPES[image.format])
 
 
-def _files(sources: Iterable[Source]) -> tuple[Any, int]:
-    if isinstance(sources, str | bytes | os.PathLike):
-        raise TypeError("files are given as a list")
-    return listed(c.ImageFile, [_file(source) for source in sources])
+def save(array: Any, path: str | os.PathLike[str], *, order: str = "rgb", quality: int = 95) -> None:
+    """As JPEG if the name ends in .jpg or .jpeg, else as PNG; whole or not at all."""
+    image, _owner = to_image(array, order)
+    image_library().kiln_image_save(ctypes.byref(image), encode(path), quality)
 
 
-def _image(pixels: NDArray[Any]) -> c.Image:
-    channels = pixels.shape[2] if pixels.ndim == 3 else 1
-    if pixels.ndim not in (2, 3) or channels not in _FORMATS or pixels.dtype not in (np.uint8, np.float32):
-        raise KilnError(f"an image is uint8 or float32, H x W x 1, 3 or 4; not {pixels.dtype} {pixels.shape}")
-    height, width = pixels.shape[:2]
-    return c.Image(pixels.ctypes.data, 0, width, height, _FORMATS[channels], pixels.dtype == np.float32)
-
-
-def _recipe(preprocessing: str) -> bytes:
-    return encode(f"preprocessing: {preprocessing}")
-
-
-def load_image(source: Source) -> NDArray[np.uint8]:
-    """A JPEG or PNG file, or its bytes, as upright H x W x 1, 3 or 4 pixels."""
-    image = c.Image()
-    image_library().kiln_image_load(byref(_file(source)), byref(image))
+def labels(path: str | os.PathLike[str], class_count: int) -> list[str]:
+    """One on each line of the file. For 1,001 classes and 1,000 lines, the first is "background"."""
+    kiln, names = image_library(), ctypes.POINTER(ctypes.c_char_p)()
+    kiln.kiln_labels_load(encode(path), class_count, ctypes.byref(names))
     try:
-        channels = next(count for count, number in _FORMATS.items() if number == image.format)
-        pitch = image.pitch or image.width * channels
-        memory = (ctypes.c_uint8 * (pitch * image.height)).from_address(image.data)
-        shape = (image.height, image.width, channels)
-        return np.ndarray(shape, np.uint8, memory, strides=(pitch, channels, 1)).copy()
+        return [decode(name) for name in names[:class_count]]
     finally:
-        image_library().kiln_free(image.data)
+        kiln.kiln_free(names)
 
 
-class Preprocessor:
-    """Resizes and normalises images on an engine's device, into a batch for its first input."""
-
-    def __init__(self, engine: Engine, preprocessing: str = "") -> None:
-        kiln = image_library()
-        self._engine, self._pointer, self._lock = engine._handle, c_void_p(), threading.Lock()
-        self._recipe = kiln.kiln_preprocessing_defaults()
-        for text in (encode(engine.metadata), _recipe(preprocessing)):
-            kiln.kiln_preprocessing_parse(text, byref(self._recipe))
-        kiln.kiln_imager_create(encode(engine.device), byref(self._pointer))
-        destroy_with(self, kiln.kiln_imager_destroy, self._pointer)
-
-    def __call__(self, images: Iterable[Any]) -> NDArray[Any] | DeviceArray:
-        """From RGB, RGBA or gray host arrays of any sizes. On a GPU the batch stays there."""
-        kiln, arrays, tensor = image_library(), [dense(image) for image in images], c.ImageTensor()
-        info = next(iter(self._engine.inputs.values()))
-        dims = to_dims(info.name, (len(arrays), *info.opt[1:]))
-        kiln.kiln_image_tensor_describe(
-            type_number(info.name, info.dtype), len(info.opt), dims, byref(tensor)
-        )
-        rows = 1 if tensor.channels_last else 2
-        for axis, side in ((rows, "height"), (rows + 1, "width")):
-            if info.min[axis] < info.max[axis] and getattr(self._recipe, side):
-                dims[axis] = getattr(self._recipe, side)
-                setattr(tensor, side, dims[axis])
-        host = np.empty(dims[:4], info.dtype)
-        block = None if self._engine.ordinal is None else Block(self._engine, host.nbytes, LEGACY_STREAM)
-        tensor.data = block.address if block else host.ctypes.data
-        frames, _ = listed(c.Image, [_image(array) for array in arrays])
-        with self._lock:
-            kiln.kiln_preprocess(self._pointer, frames, byref(self._recipe), byref(tensor), None, None)
-        return DeviceArray(block, host.dtype, host.shape, LEGACY_STREAM) if block else host
+def input_name(model: str | os.PathLike[str]) -> str:
+    """The name of an ONNX model's one input, for `build(shapes=...)`."""
+    kiln, name = image_library(), ctypes.c_char_p()
+    kiln.kiln_model_image_input(encode(model), ctypes.byref(ImageTensor()), ctypes.byref(name))
+    try:
+        return decode(name.value or b"")
+    finally:
+        kiln.kiln_free(name)
 
 
-class _Pipeline:
-    def __init__(self, engines: Engine | Sequence[Engine], options: Any, create: Any, destroy: Any) -> None:
-        handles = [engine._handle for engine in ([engines] if isinstance(engines, Engine) else engines)]
-        self._pointer, self._lock = c_void_p(), threading.Lock()
-        create(
-            *listed(c_void_p, [handle.pointer for handle in handles]), byref(options), byref(self._pointer)
-        )
-        destroy_with(self, destroy, self._pointer, handles)
-
-    def _run(
-        self, function: Any, arguments: Sequence[Any], read: Callable[[Any], Any], strict: bool
-    ) -> list[Any]:
-        results = []
-
-        def report(pointer: Any) -> None:
-            result = pointer.contents
-            error = KilnError(decode(result.error), Status(result.status)) if result.status else None
-            if error and strict:
-                raise error
-            results.append(error or read(result))
-
-        def work(callback: Callable[..., bool]) -> None:
-            with self._lock:
-                function(self._pointer, *arguments, c.ResultCallback(callback), None, None)
-
-        run_interruptibly(work, report)
-        return results
+def metadata(**preprocessing: Any) -> str:
+    """Text for `build(metadata=...)`, which makes this the engine's own preprocessing."""
+    kiln, text = image_library(), settings_text(preprocessing)
+    kiln.kiln_preprocessing_parse(text, ctypes.byref(kiln.kiln_preprocessing_defaults()))
+    return decode(text)
 
 
-class Classifier(_Pipeline):
-    """Classifies files with one engine, or one of the same model for each GPU. `labels` names a file."""
+class Imager:
+    """The image kernels on an engine's device, with its preprocessing as changed by the keywords.
 
-    def __init__(
+    Tensors come back on that device: as NumPy arrays from the CPU, and from a GPU as arrays of the input's
+    library or as `DeviceArray`.
+    """
+
+    def __init__(self, engine: Engine, **preprocessing: Any) -> None:
+        self._kiln = image_library()
+        self._engine = engine._handle
+        self._input = next(iter(engine.inputs.values()), None)
+        self._settings = self._kiln.kiln_preprocessing_defaults()
+        takes_bytes = self._input is not None and self._input.dtype == np.uint8
+        own = [settings_text({"preset": "raw"} if takes_bytes else {}), encode(engine.metadata)]
+        for text in (*own, settings_text(preprocessing)):
+            self._kiln.kiln_preprocessing_parse(text, ctypes.byref(self._settings))
+        self._pointer, self._lock = ctypes.c_void_p(), threading.Lock()
+        self._kiln.kiln_imager_create(encode(engine.device), ctypes.byref(self._pointer))
+        destroy_with(self, self._kiln.kiln_imager_destroy, self._pointer)
+
+    def preprocess(
         self,
-        engines: Engine | Sequence[Engine],
+        images: Sequence[Any],
         *,
-        labels: "str | os.PathLike[str] | None" = None,
-        preprocessing: str = "",
-        top: int | None = None,
-        threshold: float | None = None,
-        softmax: Literal["auto", "on", "off"] = "auto",
-        decoder: Literal["auto", "cpu", "hardware", "hybrid"] = "auto",
-        threads: int = 0,
-    ) -> None:
-        kiln = image_library()
-        options = kiln.kiln_classifier_defaults()
-        options.preprocessing, options.threads = _recipe(preprocessing), threads
-        options.decoder = choose("decoder", decoder, ("auto", "cpu", "hardware", "hybrid"))
-        options.ranking.softmax = choose("softmax", softmax, ("auto", "on", "off"))
-        if top is not None:
-            options.ranking.top, options.ranking.threshold = top, float("-inf")
-        if threshold is not None:
-            options.ranking.threshold = threshold
-        super().__init__(engines, options, kiln.kiln_classifier_create, kiln.kiln_classifier_destroy)
-        count = kiln.kiln_classifier_class_count(self._pointer)
-        self._labels: list[str | None] = [None] * count
-        if labels is not None:
-            names = ctypes.POINTER(c_char_p)()
-            kiln.kiln_labels_load(encode(labels), count, byref(names))
-            self._labels = [decode(name) for name in names[:count]]
-            kiln.kiln_free(names)
+        order: str = "rgb",
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        stream: Any = None,
+    ) -> tuple[Any, NDArray[np.float32]]:
+        """A batch from arrays of any sizes, and for each a row (scale_x, scale_y, offset_x, offset_y).
 
-    def __call__(self, files: Iterable[Source], *, strict: bool = True) -> list[list[Prediction] | KilnError]:
-        """Each path's or bytes' classes, best first. Unless `strict`, a bad file's error takes its place."""
+        `order` is "rgb", "bgr", "nv12" or "nv12_bt709". `shape`, (C, H, W) or (H, W, C), and `dtype` are by
+        default those of the engine's input.
+        """
+        model = next((image for image in images if is_on_gpu(image)), None)
+        known = current_stream(model) if stream is None else stream_number(stream)
+        queue = known or LEGACY_STREAM
+        sources, _owners = to_images(images, order, self._engine, queue)
+        batch, tensor = self._new_batch(len(images), shape, dtype, queue)
+        placements = np.empty((len(images), 4), np.float32)
+        settings = ctypes.byref(self._settings)
+        self._call(self._kiln.kiln_preprocess, sources, settings, tensor, placements.ctypes.data, queue)
+        if known is None and model is not None:  # its library might reuse the memory from a stream of its own
+            self._kiln.kiln_stream_synchronize(self._engine.pointer, queue)
+        return (batch if model is None else batch.like(model)), placements
 
-        def read(result: Any) -> list[Prediction]:
-            found = result.classes[: result.class_count]
-            return [Prediction(each.index, self._labels[each.index], each.confidence) for each in found]
-
-        return self._run(image_library().kiln_classify, _files(files), read, strict)
-
-
-class Upscaler(_Pipeline):
-    """Runs an image-to-image model on pictures of any size, in tiles."""
-
-    def __init__(
+    def preprocess_files(
         self,
-        engines: Engine | Sequence[Engine],
+        files: Sequence[FileSource],
         *,
-        preprocessing: str = "",
-        tile: int = 0,
-        overlap: int = -1,
-        quality: int | None = None,
-        threads: int = 0,
-    ) -> None:
-        kiln = image_library()
-        options = kiln.kiln_upscaler_defaults()
-        options.preprocessing, options.threads = _recipe(preprocessing), threads
-        options.tile, options.overlap = tile, overlap
-        if quality is not None:
-            options.quality = quality
-        super().__init__(engines, options, kiln.kiln_upscaler_create, kiln.kiln_upscaler_destroy)
-        self.scale: int = kiln.kiln_upscaler_scale(self._pointer)
-
-    def __call__(self, pixels: Any) -> NDArray[Any]:
-        """A host image, `scale` times as large."""
-        frame = dense(pixels)
-        source = _image(frame)
-        result = np.empty(
-            (source.height * self.scale, source.width * self.scale, *frame.shape[2:]), frame.dtype
+        decoder: str = "auto",
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> tuple[Any, NDArray[np.float32]]:
+        """The same from paths, or files' bytes."""
+        sources, method = to_files(files), choose("decoder", decoder, DECODERS)
+        batch, tensor = self._new_batch(len(files), shape, dtype, LEGACY_STREAM)
+        placements = np.empty((len(files), 4), np.float32)
+        settings = ctypes.byref(self._settings)
+        self._call(
+            self._kiln.kiln_preprocess_files, sources, method, settings, tensor, placements.ctypes.data
         )
-        with self._lock:
-            image_library().kiln_upscale_images(self._pointer, byref(source), byref(_image(result)), 1, None)
-        return result
+        return batch, placements
 
-    def files(
-        self, files: Iterable[Source], outputs: Iterable["str | os.PathLike[str]"], *, strict: bool = True
-    ) -> list[KilnError | None]:
-        """Writes each result to its output, as JPEG or PNG by the name. See Classifier for `strict`."""
-        sources, count = _files(files)
-        paths, path_count = listed(c_char_p, [encode(path) for path in outputs])
-        if path_count != count:
-            raise KilnError(f"there are {count} files but {path_count} outputs")
-        return self._run(image_library().kiln_upscale_files, (sources, paths, count), lambda _: None, strict)
+    def to_images(self, batch: Any, *, order: str = "rgb", dtype: DTypeLike = np.uint8) -> list[NDArray[Any]]:
+        """The way back, to host arrays. 8-bit samples are clamped and rounded."""
+        view = self._on_device(batch)
+        tensor = self._describe(view.address, view.shape, view.dtype)
+        shape = (tensor.height, tensor.width, 3)[: 2 + (tensor.channels == 3)]
+        arrays = [np.empty(shape, dtype) for _ in range(tensor.count)]
+        for index, array in enumerate(arrays):
+            arguments = ctypes.byref(self._settings), ctypes.byref(to_image(array, order)[0])
+            self._call(
+                self._kiln.kiln_tensor_to_image, ctypes.byref(tensor), index, *arguments, LEGACY_STREAM
+            )
+        return arrays
+
+    def top_classes(
+        self, scores: Any, *, top: int | None = None, threshold: float | None = None, softmax: str = "auto"
+    ) -> list[list[tuple[int, float]]]:
+        """(index, confidence) pairs for each row of [N, classes] scores; none for a row with NaN."""
+        view = self._on_device(scores)
+        if len(view.shape) != 2 or max(view.shape) >= 2**31:
+            raise KilnError(f"scores are [N, classes], not {view.shape}")
+        rule = ranking(top, threshold, softmax, self._kiln.kiln_classifier_defaults().ranking)
+        rule.top = min(rule.top, view.shape[1])
+        best = np.empty((view.shape[0], max(rule.top, 0)), [("index", np.int32), ("confidence", np.float32)])
+        block, kind = Block(self._engine, best.nbytes, LEGACY_STREAM), type_number("scores", view.dtype)
+        self._call(
+            self._kiln.kiln_top_classes,
+            view.address,
+            kind,
+            *view.shape,
+            ctypes.byref(rule),
+            block.address,
+            LEGACY_STREAM,
+        )
+        self._kiln.kiln_device_copy(self._engine.pointer, best.ctypes.data, block.address, best.nbytes)
+        return [[pair for pair in row if pair[0] >= 0] for row in best.tolist()]
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        with self._lock:
+            function(self._pointer, *arguments)
+
+    def _describe(self, address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> ImageTensor:
+        tensor, kind = ImageTensor(), type_number("batch", dtype)
+        self._kiln.kiln_image_tensor_describe(kind, len(shape), to_dims("batch", shape), ctypes.byref(tensor))
+        tensor.data = address
+        return tensor
+
+    def _input_shape(self) -> tuple[int, ...]:
+        if self._input is None:
+            raise KilnError("the engine has no input, so give a shape")
+        if not self._settings.width:
+            return self._input.opt[1:]
+        tensor = self._describe(0, self._input.opt, self._input.dtype)
+        sides = self._settings.height, self._settings.width
+        return (*sides, tensor.channels) if tensor.channels_last else (tensor.channels, *sides)
+
+    def _new_batch(self, count: int, shape: Sequence[int] | None, dtype: Any, stream: int) -> tuple[Any, Any]:
+        whole = (count, *(self._input_shape() if shape is None else shape))
+        kind = np.dtype(self._input.dtype if dtype is None and self._input else dtype)
+        tensor = self._describe(0, whole, kind)
+        if self._engine.ordinal is None:
+            array = np.empty(whole, kind)
+            tensor.data = array.ctypes.data
+            return array, ctypes.byref(tensor)
+        block = Block(self._engine, math.prod(whole) * kind.itemsize, stream)
+        tensor.data = block.address
+        return DeviceArray(block, kind, whole, stream), ctypes.byref(tensor)
+
+    def _on_device(self, value: Any) -> View:
+        if is_on_gpu(value):
+            return view_on_gpu(self._engine, "tensor", value, LEGACY_STREAM)
+        array = dense(value)
+        block = Block(self._engine, array.nbytes, LEGACY_STREAM)
+        self._kiln.kiln_device_copy(self._engine.pointer, block.address, array.ctypes.data, array.nbytes)
+        return View(block.address, array.dtype, array.shape, block)

@@ -28,6 +28,7 @@ typedef struct Canvas {
   FileBuffer file;
   Mirror source_memory, result_memory;
   Span uploading;
+  int32_t *found_nan;
 
   Picture source, result; /* on the device */
   bool is_huge;
@@ -92,7 +93,8 @@ static Canvas *lane_canvas(kiln_upscaler *upscaler, Lane *lane) {
                      .lane = lane,
                      .source_memory = mirror_create(lane->arena, device),
                      .result_memory = mirror_create(lane->arena, device),
-                     .uploading = span_create(lane->arena, device)};
+                     .uploading = span_create(lane->arena, device),
+                     .found_nan = store_reserve(store_create(lane->arena, device, true), sizeof(int32_t))};
   arena_defer(lane->arena, file_buffer_release, &canvas->file);
   return lane->state = canvas;
 }
@@ -118,6 +120,7 @@ static void paint_tile(const Canvas *canvas, Tile column, Tile row) {
                                         (column.keep_to - column.keep_from) * scale,
                                         (row.keep_to - row.keep_from) * scale},
                              .original = &canvas->source,
+                             .found_nan = canvas->found_nan,
                              .adds_colour = input.channels == 1 && output.channels == 1};
   queue_painting(&station->device, &painting, &pipeline->preprocessing, station->compute);
 }
@@ -149,8 +152,10 @@ static void upscale(Canvas *canvas, bool uploads, bool downloads) {
                 lane->station->upload);
   span_end(&canvas->uploading, lane->station->upload);
   lane->times.upload += span_wait(&canvas->uploading);
+  *canvas->found_nan = 0;
   lane_compute(lane, paint, canvas, &canvas->result_memory,
                downloads ? picture_packed_bytes(&canvas->result) : 0);
+  if (*canvas->found_nan) fail(KILN_INVALID_DATA, "the model gave NaN; check the preprocessing, or try FP32");
 }
 
 /* ---- Frames ---- */

@@ -183,7 +183,8 @@ void queue_painting(const ImageDevice *device, const Painting *painting,
                           .x = region.x,
                           .y = region.y,
                           .width = region.width,
-                          .height = region.height};
+                          .height = region.height,
+                          .found_nan = painting->found_nan};
   params.tensor.data = (char *)params.tensor.data + painting->slot * params.tensor.stride_image *
                                                         (i64)kiln_type_size(painting->tensor->type);
   if (painting->original) {

@@ -37,6 +37,7 @@ typedef struct Painting {
   Region region;           /* the part of the target to write */
   const Picture *original; /* if not NULL, enlarged to give the target its alpha, and... */
   bool adds_colour;        /* ...the chroma that a luminance model lacks */
+  int32_t *found_nan;      /* if not NULL, pinned memory that is set to 1 where the tensor holds NaN */
 } Painting;
 
 void queue_painting(const ImageDevice *device, const Painting *painting,
