@@ -198,9 +198,7 @@ class Bench:
         upscaler.upscale((frames * count)[:count], out=(results * count)[:count])
         seconds = upscaler.times["total"] / count
         print(f"{1 / seconds:.0f} frames/s: {slowest / seconds:.1%} of the slowest stage,")
-        print(
-            f"which takes {slowest * 1e3:.3f} ms; {model / 1e3 / seconds:.1%} of the bare model ({model:.3f} ms)"
-        )
+        print(f"{slowest * 1e3:.3f} ms; {model / 1e3 / seconds:.1%} of the model ({model:.3f} ms)")
         print(f"ms a frame: {self.stages(upscaler.times, count)}\nalone: {self.stages(alone[-1], 1)}")
 
     @staticmethod

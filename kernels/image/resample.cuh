@@ -23,6 +23,7 @@ typedef struct Resampling {
   Pixels pixels;
   double step_x, step_y; // its pixels for each resized one
   i32 filter;
+  i32 columns_first; // the order of the passes shows where the first one clamps
 } Resampling;
 
 // The pixels along one axis that make one resized pixel.
@@ -108,17 +109,19 @@ FN Taps find_taps(int at, double step, int size, int filter) {
 FN Colour resample(const Resampling *from, int x, int y) {
   const Taps across = find_taps(x, from->step_x, from->pixels.width, from->filter);
   const Taps down = find_taps(y, from->step_y, from->pixels.height, from->filter);
-  const bool rounded = from->pixels.samples != SAMPLES_FLOATS;
+  const bool turned = from->columns_first, rounded = from->pixels.samples != SAMPLES_FLOATS;
+  const Taps inner = turned ? down : across, outer = turned ? across : down;
   Colour sum = colour_of(0, 0, 0, 0);
-  ROLLED for (int j = 0; j < down.count; j++) {
-    Colour row = colour_of(0, 0, 0, 0);
-    ROLLED for (int i = 0; i < across.count; i++) {
-      row = colour_add(row, read_pixel(&from->pixels, across.first + i, down.first + j),
-                       tap_weight(&across, from->filter, i) * across.share);
+  ROLLED for (int j = 0; j < outer.count; j++) {
+    Colour line = colour_of(0, 0, 0, 0);
+    ROLLED for (int i = 0; i < inner.count; i++) {
+      const Colour pixel =
+          read_pixel(&from->pixels, across.first + (turned ? j : i), down.first + (turned ? i : j));
+      line = colour_add(line, pixel, tap_weight(&inner, from->filter, i) * inner.share);
     }
-    if (rounded && from->filter == FILTER_BICUBIC) row = colour_clamped(row);
-    if (rounded && from->filter == FILTER_ANTIALIAS) row = colour_levels(row);
-    sum = colour_add(sum, row, tap_weight(&down, from->filter, j) * down.share);
+    if (rounded && from->filter == FILTER_BICUBIC) line = colour_clamped(line);
+    if (rounded && from->filter == FILTER_ANTIALIAS) line = colour_levels(line);
+    sum = colour_add(sum, line, tap_weight(&outer, from->filter, j) * outer.share);
   }
   return rounded ? colour_levels(sum) : sum;
 }

@@ -53,9 +53,11 @@ static Pixels pixels_of(const Picture *picture) {
 static Resampling resampling_of(const Picture *picture, int width, int height, kiln_filter filter) {
   const Pixels pixels = pixels_of(picture);
   const bool same_size = width == pixels.width && height == pixels.height;
+  /* Pillow starts with the columns only where they shrink by more than twice as many pixels as the rows. */
+  const bool columns_first = pixels.height - height > 2 * max_of((int64_t)pixels.width - width, 0);
   /* The reciprocal of a quotient, since OpenCV's nearest index depends on its last bit. */
   return (Resampling){pixels, 1 / ((double)width / pixels.width), 1 / ((double)height / pixels.height),
-                      same_size ? FILTER_NEAREST : (i32)filter};
+                      same_size ? FILTER_NEAREST : (i32)filter, columns_first};
 }
 
 static Planes planes_of(const kiln_image_tensor *tensor, const kiln_preprocessing *preprocessing, bool back) {

@@ -22,6 +22,16 @@ def engine_on(device):
     return tensorkiln.build(g.bytes(), device=device, search="heuristic")
 
 
+def pillow_bicubic(pixels, size):
+    """Before release 13, Pillow may start with the rows even where it now starts with the columns."""
+    source = Image.fromarray(pixels)
+    if int(Image.__version__.partition(".")[0]) < 13 and source.height - size[1] > 2 * max(
+        source.width - size[0], 0
+    ):
+        source = source.resize((source.width, size[1]), Image.BICUBIC)
+    return source.resize(size, Image.BICUBIC)
+
+
 def preprocess(device, images, shape=None, order="rgb", dtype=None, **settings):
     batch, _ = image.Imager(engine_on(device), **settings).preprocess(
         images, shape=shape, order=order, dtype=dtype
@@ -35,15 +45,14 @@ def preprocess(device, images, shape=None, order="rgb", dtype=None, **settings):
         ("nearest", lambda x, size: cv2.resize(x, size, interpolation=cv2.INTER_NEAREST), 0),
         ("bilinear", lambda x, size: cv2.resize(x, size, interpolation=cv2.INTER_LINEAR), 1),
         ("antialias", lambda x, size: Image.fromarray(x).resize(size, Image.BILINEAR), 1),
-        ("bicubic", lambda x, size: Image.fromarray(x).resize(size, Image.BICUBIC), 1),
+        ("bicubic", pillow_bicubic, 1),
     ],
 )
 def test_filters_match_their_references(device, name, resize, levels):
     sizes = [(1, 1), (7, 5), (42, 28), (84, 56), (43, 27), (150, 75), (345, 122), (9000, 100)]
     images = [photo(*size, seed) for seed, size in enumerate(sizes)]
-    images.append(
-        np.random.default_rng(0).integers(0, 2, (33, 31, 3), np.uint8) * 255
-    )  # makes bicubic overshoot
+    for shape in [(33, 31, 3), (33, 50, 3)]:  # black and white make bicubic overshoot, in either pass
+        images.append(np.random.default_rng(0).integers(0, 2, shape, np.uint8) * 255)
     batch = preprocess(device, images, (28, 42, 3), filter=name, **RAW)
     for actual, source in zip(batch, images, strict=True):
         assert_levels(actual, resize(source, (42, 28)), levels, str(source.shape))

@@ -137,7 +137,9 @@ def test_a_luminance_model_keeps_colour_and_alpha(device):
         0, 0
     ]
     colour = plain[..., :3] + (luminance * 255 - plain[..., :3] @ weights)[..., None]
-    assert_levels(result[..., :3], np.clip(colour, 0, 255).round())
+    assert_levels(
+        result[..., :3], np.clip(colour, 0, 255).round(), 2
+    )  # a level each from colour and luminance
     assert_levels(result[..., 3], plain[..., 3])
 
 
@@ -217,18 +219,27 @@ def test_equal_names_from_two_folders_stay_apart_as_jpeg(kiln, model, tmp_path):
     }
 
 
-@pytest.mark.parametrize(("name", "scale"), [("espcn_x3", 3), ("animejanai_compact_x2_fp16", 2)])
-def test_real_models(kiln, shared, tmp_path, name, scale):
-    size = (240, 60) if scale == 3 else (90, 24)
+def upscale_real(kiln, shared, folder, name, size, *flags):
+    model = shared / f"data/models/{name}.onnx"
     picture = upright(shared / "data/turkish_coffee.jpg").resize(size, Image.LANCZOS)
-    picture.save(tmp_path / "small.png")
-    results = []
-    for tile in (64, 128):
-        model, folder = shared / f"data/models/{name}.onnx", tmp_path / str(tile)
-        assert (
-            "seams" not in kiln("upscale", model, tmp_path / "small.png", "-o", folder, "--tile", tile).stderr
-        )
-        results.append(np.asarray(Image.open(folder / "small.png"), float))
-    assert_levels(*results)
-    plain = picture.resize((size[0] * scale, size[1] * scale), Image.BICUBIC)
-    assert np.abs(results[0] - plain).mean() < 6
+    picture.save(folder / "small.png")
+    assert "seams" not in kiln("upscale", model, folder / "small.png", "-o", folder / "out", *flags).stderr
+    return model, picture, np.asarray(Image.open(folder / "out/small.png"))
+
+
+def test_a_real_luminance_model_of_fixed_size(kiln, shared, tmp_path):
+    model, picture, result = upscale_real(kiln, shared, tmp_path, "espcn_x3", (260, 224))
+    weights = np.array([0.299, 0.587, 0.114])
+    right = (np.asarray(picture)[None, None, :, -224:] @ weights / 255).astype(np.float32)
+    [luminance] = reference(model, {"input": right}).values()
+    unclipped = ((result > 0) & (result < 255)).all(-1)[:, -600:]
+    assert_levels((result @ weights)[:, -600:][unclipped], 255 * luminance[0, 0, :, -600:][unclipped])
+
+
+def test_a_real_fp16_model_in_tiles(kiln, shared, tmp_path):
+    model, picture, result = upscale_real(
+        kiln, shared, tmp_path, "animejanai_compact_x2_fp16", (90, 24), "--tile=64"
+    )
+    batch = (np.asarray(picture).transpose(2, 0, 1)[None] / 255).astype(np.float16)
+    [whole] = reference(model, {"input": batch}).values()
+    assert_levels(result, np.clip(whole[0].transpose(1, 2, 0).astype(np.float32) * 255, 0, 255).round())
