@@ -123,6 +123,24 @@ CUresult cuMemGetInfo(size_t *unused, size_t *total) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuPointerGetAttributes(unsigned queries, CUpointer_attribute *attributes, void **data,
+                                CUdeviceptr address) {
+  CALL(ANY_TIME);
+  const void *at = pointer(address);
+  const bool known = is_global(at) && *byte_states(at) != UNALLOCATED;
+  const int device = known ? device_of(at) : HOST;
+  for (unsigned i = 0; i < queries; i++) {
+    if (attributes[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+      *(unsigned *)data[i] = !known ? 0 : device == HOST ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+    } else {
+      REQUIRE(attributes[i] == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, "pointer attribute %d is not emulated",
+              attributes[i]);
+      *(int *)data[i] = !known ? CU_DEVICE_INVALID : device == HOST ? 0 : device;
+    }
+  }
+  return CUDA_SUCCESS;
+}
+
 /* ---- Copies ---- */
 
 static CUresult check_range(const void *at, size_t bytes) {
