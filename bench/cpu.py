@@ -72,7 +72,7 @@ def median_milliseconds(run: Callable[[], object], clock: Callable[[], float], s
 
 def compare(model: Path, feeds: Arrays, threads: int, seconds: float) -> tuple[float, float, float]:
     """Our time, the peer's, and our largest error as a share of the largest right magnitude."""
-    import tensorkiln  # noqa: PLC0415 (OpenMP reads its thread count when it is loaded)
+    import tensorkiln  # late, since OpenMP reads its thread count when it is loaded
 
     context = tensorkiln.build(model, device="cpu", examples=feeds).context()
     peer = peer_session(model, threads)

@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from ctypes.util import find_library
 
 import numpy as np
 import pytest
@@ -194,6 +195,7 @@ def test_contexts_on_several_threads_share_an_engine():
                 assert_close(result, reference(g, each))
 
 
+@pytest.mark.skipif(not find_library("dnnl"), reason="oneDNN is not installed")
 def test_a_residual_network_needs_no_steps_between_its_layers():
     engine = tensorkiln.build(small_resnet().bytes(), device="cpu")
     tactics = [step["tactic"] for step in engine.describe()["buckets"][0]["steps"]]

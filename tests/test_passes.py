@@ -1,9 +1,13 @@
 """What simplification leaves of a graph, seen in the steps of a CPU engine, and that the results hold."""
 
+from ctypes.util import find_library
+
 import numpy as np
 import pytest
 import tensorkiln
 from support import Graph, assert_close, reference
+
+pytestmark = pytest.mark.skipif(not find_library("dnnl"), reason="the steps are named as with oneDNN")
 
 CONVOLUTION, MATMUL = "onednn convolution", "onednn matmul"
 
