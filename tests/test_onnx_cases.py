@@ -64,5 +64,19 @@ def test_node_case(node_case, where):
 
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_refused_by_name(name):
-    with pytest.raises(tensorkiln.KilnError, match=REFUSED[name]):
+    with pytest.raises(tensorkiln.KilnError) as refusal:
         tensorkiln.build(CASES / f"test_{name}" / "model.onnx", device="cpu", no_cache=True)
+    if "--const" in str(refusal.value):  # the cause shows once that input is frozen
+        with pytest.raises(tensorkiln.KilnError) as refusal:
+            check_case(CASES / f"test_{name}", "cpu")
+    assert REFUSED[name] in str(refusal.value).partition("model.onnx")[2]
+
+
+@pytest.mark.parametrize("folder", sorted(CASES.parent.glob("pytorch-*/*")), ids=lambda folder: folder.name)
+def test_opset_6_export(folder):
+    check_case(folder, "cpu")
+
+
+def test_cases_from_other_engines_faults(shared, device):
+    for folder in sorted((shared / "data/cases").iterdir()):
+        check_case(folder, device, 1e-5)
