@@ -117,7 +117,8 @@ Words parse_command_line(int argc, char **argv, const OptionGroup *groups, int g
   }
   log_level = verbose ? KILN_LOG_DEBUG : quiet ? KILN_LOG_WARNING : KILN_LOG_INFO;
   if (operands.count < least) wrong_call("usage: kiln %s %s", current_command->name, current_command->usage);
-  if (operands.count > most) wrong_call("'%s' is one argument too many", operands.items[most]);
+  if (operands.items && operands.count > most)
+    wrong_call("'%s' is one argument too many", operands.items[most]);
   return operands;
 }
 

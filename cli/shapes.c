@@ -46,10 +46,10 @@ enum { AT_RUN, MIN, OPT, MAX, ROLES };
 static kiln_shape_range range_of(const char *name, const Tensors given[ROLES]) {
   const kiln_tensor *min = tensors_find(given[MIN], name), *max = tensors_find(given[MAX], name);
   const kiln_tensor *opt = tensors_find(given[OPT], name);
-  if (!min != !max) wrong_call("a range for '%s' needs both its smallest and its largest shape", name);
   if (!opt) opt = tensors_find(given[AT_RUN], name);
   if (!opt) opt = max;
-  if (!max) min = max = opt;
+  if (!min && !max) min = max = opt;
+  if (!min || !max) wrong_call("a range for '%s' needs both its smallest and its largest shape", name);
   if (min->rank != opt->rank || max->rank != opt->rank) wrong_call("the shapes of '%s' differ in rank", name);
   kiln_shape_range range = {.name = name, .rank = opt->rank};
   memcpy(range.min, min->dims, sizeof range.min);

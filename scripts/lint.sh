@@ -10,7 +10,8 @@ ruff format --check || status=1
 mypy || status=1
 
 # omp.h comes from GCC, and names a form of attribute that Clang lacks.
-tidy=(clang-tidy -p "$build" --quiet --extra-arg="-idirafter$(gcc -print-file-name=include)"
+mkdir -p "$build/lint" && ln -sf "$(gcc -print-file-name=include/omp.h)" "$build/lint/"
+tidy=(clang-tidy -p "$build" --quiet --extra-arg="-isystem$(realpath "$build/lint")"
   --extra-arg='-D__malloc__(...)=__malloc__')
 git ls-files -z '*.c' | xargs -0 -n 4 -P "$jobs" "${tidy[@]}" 2>&1 |
   sed '/^[0-9]* warnings\? generated\.$/d' || status=1
