@@ -6,11 +6,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tensorkiln
 from emulator.harness import Card, controls
 from support import BUILD, ROOT, Graph, assert_close, reference
 from tensorkiln import KilnError, Status
+from tensorkiln._library import library
 from test_runtime import RANGES, Bindings, mixer, refusal
 
 OUT_OF_MEMORY, UNKNOWN = 2, 999
@@ -46,7 +48,7 @@ def test_a_run_costs_only_what_changed(driver, engine):
         bindings.place(0)
         assert calls_in(driver, enqueue, *names) == [4, 1, 0]
         bindings.bind("total", bindings.at["total"] + 256, 256)
-        assert calls_in(driver, enqueue, *names) == [5, 1, 1]
+        assert calls_in(driver, enqueue, *names) == [5 + len(Bindings.NAMES), 1, 1]
 
 
 def test_shapes_that_were_seen_allocate_nothing(driver, engine):
@@ -59,6 +61,23 @@ def test_shapes_that_were_seen_allocate_nothing(driver, engine):
     sweep()
     names = (b"cuMemAlloc", b"cuMemHostAlloc", b"cuGraphCreate", b"cuModuleLoadData", b"cuGraphLaunch")
     assert calls_in(driver, sweep, *names) == [0, 0, 0, 0, 5]
+
+
+def test_memory_of_any_kind_serves_either_call(engine):
+    feeds, kiln = mixer().feeds(batch=4), library()
+    with Bindings(engine, 0) as bindings, Card() as card:
+        pinned = card.create(card.cuMemHostAlloc, card.cuMemFreeHost, ctypes.c_size_t(4096), 0)
+        pageable = np.zeros(4096, np.uint8)
+        for name, address in (
+            ("a", pinned.value),
+            ("y", pageable.ctypes.data),
+            ("b", pageable.ctypes.data + 2048),
+        ):
+            bindings.at[name] = address
+            bindings.bind(name, address, 2048)
+        for sign, start in ((1, None), (-1, lambda: kiln.kiln_context_run(bindings.context._pointer))):
+            signed = {name: sign * array for name, array in feeds.items()}
+            assert_close(bindings.run(signed, start), reference(mixer(), signed))
 
 
 def test_an_inference_can_be_captured(engine):

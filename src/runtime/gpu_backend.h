@@ -30,9 +30,12 @@ typedef struct Bucket {
   CUdeviceptr *buffers;
 } Bucket;
 
+/* How a tensor gets between the caller's memory and the kernels. */
+typedef enum Route { IN_PLACE, COPIED, THROUGH_PINNED } Route;
+
 typedef struct GpuTensor {
+  Route route;
   CUdeviceptr address; /* where the kernels find it */
-  bool staged;
   Staging on_device, on_host;
 } GpuTensor;
 
@@ -42,8 +45,8 @@ typedef struct GpuContext {
   CUdeviceptr scratch;
   GpuTensor *tensors;
   Bucket *buckets, *bucket;
-  bool from_host; /* how `bucket` and the tensors' addresses were prepared */
-  bool moved;     /* since the launcher last ran */
+  bool waits; /* whether the routes were chosen for a call that waits */
+  bool moved; /* since the launcher last ran */
 } GpuContext;
 
 void gpu_engine_load_kernels(const kiln_engine *engine, const Steps *steps);

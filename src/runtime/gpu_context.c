@@ -73,27 +73,46 @@ static void *reserve(kiln_context *context, Staging *staging, size_t bytes, bool
   return staging->memory;
 }
 
-static void prepare(kiln_context *context, bool from_host) {
+/* Asking the driver keeps a pointer of the wrong kind from bringing down the process or its CUDA context. */
+static Route choose_route(const Gpu *gpu, const void *data, bool waits) {
+  unsigned kind = 0;
+  int ordinal = -1;
+  CUpointer_attribute asked[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  CU(cuPointerGetAttributes(COUNT_OF(asked), asked, (void *[]){&kind, &ordinal}, gpu_address(data)));
+  if (kind == CU_MEMORYTYPE_DEVICE && ordinal == gpu->ordinal && gpu_address(data) % TENSOR_ALIGNMENT == 0)
+    return IN_PLACE;
+  /* Our own pinned memory can be reused only after a wait. */
+  return !kind && waits ? THROUGH_PINNED : COPIED;
+}
+
+static void route_tensor(kiln_context *context, int index, bool waits) {
+  const GpuContext *state = context->state;
+  const Binding *binding = &context->bindings[index];
+  GpuTensor *tensor = &state->tensors[index];
+  if (!binding->needed) {
+    tensor->route = IN_PLACE;
+    tensor->address = state->scratch;
+    return;
+  }
+  tensor->route = choose_route(context->engine->gpu, binding->data, waits);
+  tensor->address =
+      gpu_address(tensor->route == IN_PLACE ? binding->data
+                                            : reserve(context, &tensor->on_device, binding->needed, false));
+  if (tensor->route == THROUGH_PINNED) reserve(context, &tensor->on_host, binding->needed, true);
+}
+
+static void prepare(kiln_context *context, bool waits) {
   GpuContext *state = context->state;
-  if (!context->changed && state->from_host == from_host) return;
+  if (!context->changed && state->waits == waits) return;
   context->changed = state->moved = true;
   state->bucket = choose_bucket(context);
-  for (int i = 0; i < context->engine->signature.tensors.count; i++) {
-    const Binding *binding = &context->bindings[i];
-    GpuTensor *tensor = &state->tensors[i];
-    tensor->staged = binding->needed && (from_host || gpu_address(binding->data) % TENSOR_ALIGNMENT);
-    if (tensor->staged)
-      tensor->address = gpu_address(reserve(context, &tensor->on_device, binding->needed, false));
-    else
-      tensor->address = binding->needed ? gpu_address(binding->data) : state->scratch;
-    if (from_host) reserve(context, &tensor->on_host, binding->needed, true);
-  }
+  for (int i = 0; i < context->engine->signature.tensors.count; i++) route_tensor(context, i, waits);
   const Schedule *schedule = state->bucket->schedule;
   EACH(buffer, schedule->buffers) {
     if (buffer->kind == BUFFER_TENSOR)
       state->bucket->buffers[buffer - schedule->buffers.items] = state->tensors[buffer->index].address;
   }
-  state->from_host = from_host;
+  state->waits = waits;
   context->changed = false;
 }
 
@@ -106,25 +125,25 @@ static void upload(const GpuTensor *tensor, const Binding *binding, CUstream str
   }
 }
 
-static void submit(kiln_context *context, bool from_host, CUstream stream) {
-  prepare(context, from_host);
+static void submit(kiln_context *context, bool waits, CUstream stream) {
+  prepare(context, waits);
   GpuContext *state = context->state;
   const Signature *signature = &context->engine->signature;
   for (int i = 0; i < signature->input_count; i++) {
     const GpuTensor *tensor = &state->tensors[i];
     const Binding *binding = &context->bindings[i];
-    if (from_host)
+    if (tensor->route == THROUGH_PINNED)
       upload(tensor, binding, stream);
-    else if (tensor->staged)
+    else if (tensor->route == COPIED)
       CU(cuMemcpyAsync(tensor->address, gpu_address(binding->data), binding->needed, stream));
   }
   launcher_run(state->bucket->launcher, context->sizes, state->bucket->buffers, state->moved, stream);
   state->moved = false;
   for (int i = signature->input_count; i < signature->tensors.count; i++) {
     const GpuTensor *tensor = &state->tensors[i];
-    const size_t bytes = tensor->staged ? context_tensor_bytes(context, i) : 0;
+    const size_t bytes = tensor->route == IN_PLACE ? 0 : context_tensor_bytes(context, i);
     ASSERT(bytes <= context->bindings[i].needed);
-    const void *to = from_host ? tensor->on_host.memory : context->bindings[i].data;
+    const void *to = tensor->route == THROUGH_PINNED ? tensor->on_host.memory : context->bindings[i].data;
     if (bytes) CU(cuMemcpyAsync(gpu_address(to), tensor->address, bytes, stream));
   }
 }
@@ -137,6 +156,6 @@ void gpu_context_run(kiln_context *context) {
   submit(context, true, state->stream);
   CU(cuStreamSynchronize(state->stream));
   for (int i = signature->input_count; i < signature->tensors.count; i++)
-    if (state->tensors[i].staged)
+    if (state->tensors[i].route == THROUGH_PINNED)
       memcpy(context->bindings[i].data, state->tensors[i].on_host.memory, context_tensor_bytes(context, i));
 }

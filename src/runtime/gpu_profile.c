@@ -19,7 +19,7 @@ static double seconds_since_start(const GpuContext *state) {
 double gpu_context_time(kiln_context *context, int repeats) {
   const GpuContext *state = context->state;
   /* Loading kernels and updating the graph are no part of an inference. */
-  if (context->changed || state->from_host) gpu_context_enqueue(context, state->stream);
+  if (context->changed || state->waits) gpu_context_enqueue(context, state->stream);
   CU(cuEventRecord(state->start, state->stream));
   for (int i = 0; i < repeats; i++) gpu_context_enqueue(context, state->stream);
   return seconds_since_start(state);
