@@ -39,21 +39,25 @@ static void open_nvrtc(void) {
                             "CUDA toolkit, or add the folder that holds it to LD_LIBRARY_PATH");
 }
 
+/* As 13000. */
+static int nvrtc_version(void) {
+  int major, minor;
+  NVRTC(nvrtcVersion(&major, &minor));
+  return 1000 * major + 10 * minor;
+}
+
 /* NVRTC opens this by name, but the copy in NVIDIA's wheel does not look beside itself. Our run path does. */
 static void open_builtins(void) {
   static LibraryOnce once = LIBRARY_ONCE;
-  int major, minor;
-  NVRTC(nvrtcVersion(&major, &minor));
+  const int version = nvrtc_version();
   char file[64];
-  snprintf(file, sizeof file, "libnvrtc-builtins.so.%d.%d", major, minor);
+  snprintf(file, sizeof file, "libnvrtc-builtins.so.%d.%d", version / 1000, version % 1000 / 10);
   library_open_once(&once, (const char *[]){file, NULL}, NULL, 0, NULL);
 }
 
 Hash compiler_identity(void) {
   open_nvrtc();
-  int major, minor;
-  NVRTC(nvrtcVersion(&major, &minor));
-  Hash hash = hash_string(hash_integer(hash_integer((Hash){0}, major), minor), LANGUAGE_FLAG);
+  Hash hash = hash_string(hash_integer((Hash){0}, nvrtc_version()), LANGUAGE_FLAG);
   for (int i = 0; i < kernel_file_count; i++)
     hash = hash_string(hash_string(hash, kernel_files[i].path), kernel_files[i].text);
   return hash;
@@ -77,8 +81,10 @@ static Bytes compile(Arena *arena, Arena *scratch, const char *source, int sm) {
 
   /* wgmma exists only in Hopper's own variant of the architecture. */
   const char *flags[] = {arena_format(scratch, "--gpu-architecture=sm_%d%s", sm, sm == 90 ? "a" : ""),
-                         LANGUAGE_FLAG};
-  nvrtcResult result = nvrtc.nvrtcCompileProgram(program, COUNT_OF(flags), flags);
+                         LANGUAGE_FLAG, "--no-cache"};
+  /* From 12.9 on NVRTC keeps a cache, which would repeat ours and ignore the user's options for it. */
+  const int flag_count = COUNT_OF(flags) - (nvrtc_version() < 12090);
+  nvrtcResult result = nvrtc.nvrtcCompileProgram(program, flag_count, flags);
   size_t bytes;
   if (result != NVRTC_SUCCESS) {
     NVRTC(nvrtcGetProgramLogSize(program, &bytes));

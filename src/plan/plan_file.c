@@ -11,9 +11,14 @@ typedef struct PlanCodec {
   int depth;
 } PlanCodec;
 
+static Dim dim_at(const PlanCodec *file, int64_t instruction) {
+  ASSERT(file->dims.items);
+  return file->dims.items[instruction];
+}
+
 static void code_dim(PlanCodec *file, Dim *dim) {
   if (file->codec->reading)
-    *dim = file->dims.items[codec_bounded(file->codec, 0, 0, file->dims.count - 1)];
+    *dim = dim_at(file, codec_bounded(file->codec, 0, 0, file->dims.count - 1));
   else
     codec_bounded(file->codec, dim_program_add(file->program, *dim), 0, INT_MAX);
 }
@@ -193,9 +198,9 @@ static void code_dims(PlanCodec *file, DimPool *pool) {
     } else {
       CODEC_FIELD(codec, instruction.a, 0, i - 1);
       CODEC_FIELD(codec, instruction.b, 0, i - 1);
-      const Dim *dims = file->dims.items;
       if (!written)
-        PUSH(codec->arena, file->dims, dim_apply(instruction.op, dims[instruction.a], dims[instruction.b]));
+        PUSH(codec->arena, file->dims,
+             dim_apply(instruction.op, dim_at(file, instruction.a), dim_at(file, instruction.b)));
     }
   }
 }
