@@ -3,34 +3,49 @@
 
 #include <limits.h>
 #include <math.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 typedef struct Report {
   ImageRun run;
-  char **labels; /* or NULL */
+  const char **labels; /* ready to print */
   bool json;
   const kiln_image_result *result;
 } Report;
 
-static const char *label_of(const Report *report, int index) {
-  return report->labels ? report->labels[index] : format_text("class %d", index);
+static const char *printable(const Report *report, const char *text) {
+  if (!report->json) return safe(text);
+  json_t *string = json_text(text);
+  char *quoted = json_dumps(string, JSON_ENCODE_ANY | JSON_ENSURE_ASCII);
+  json_decref(string);
+  if (!quoted) die("out of memory");
+  return defer(free, quoted);
 }
 
+static void prepare_labels(Report *report, const char *path, int count) {
+  char **labels = NULL;
+  if (path) check(kiln_labels_load(path, count, &labels));
+  defer(kiln_free, (void *)labels);
+  report->labels = NEW(const char *, count);
+  for (int i = 0; i < count; i++)
+    report->labels[i] = printable(report, labels ? labels[i] : format_text("class %d", i));
+}
+
+/* Building a JSON tree for each image would take as long as the GPU does to classify it. */
 static void print_result(void *state) {
   const Report *report = state;
   const kiln_image_result *result = report->result;
-  const char *file = report->run.files[result->index].name;
-  json_t *classes = report->json ? json_array() : NULL;
-  if (!report->json) printf("%s\n", safe(file));
-  for (const kiln_class *class = result->classes; class < result->classes + result->class_count; class ++) {
-    const char *label = label_of(report, class->index);
+  printf(report->json ? "{\"file\": %s, \"classes\": [" : "%s\n",
+         printable(report, report->run.files[result->index].name));
+  for (int i = 0; i < result->class_count; i++) {
+    const kiln_class best = result->classes[i];
     if (report->json)
-      json_array_append_new(classes, json_pack("{si so sf}", "index", class->index, "label", json_text(label),
-                                               "confidence", (double)class->confidence));
+      printf("%s{\"index\": %d, \"label\": %s, \"confidence\": %.9g}", i ? ", " : "", best.index,
+             report->labels[best.index], best.confidence);
     else
-      printf("  %6.2f%%  %s (%d)\n", 100.0 * class->confidence, safe(label), class->index);
+      printf("  %6.2f%%  %s (%d)\n", 100.0 * best.confidence, report->labels[best.index], best.index);
   }
-  if (report->json) json_print(json_pack("{so so}", "file", json_text(file), "classes", classes));
+  if (report->json) puts("]}");
 }
 
 /* Each result is a task, so that its texts are released at once. */
@@ -41,7 +56,7 @@ static bool on_result(void *user, const kiln_image_result *result) {
   return !try_task(print_result, report) && !ferror(stdout);
 }
 
-/* Powers of a few, so that the engine is usually in the cache. A GPU's is tuned for one size, and builds
+/* Few sizes, so that the engine is usually in the cache. A GPU's is tuned for one size, and builds
  * faster for that; the CPU would waste time on a padded batch. */
 static OpenSizes sizes_for(int file_count, const ModelOptions *model, Words settings) {
   if (!model_wants_gpu(model)) return sizes_from_settings(settings, 1, 8);
@@ -92,8 +107,7 @@ static int classify(int argc, char **argv) {
   kiln_classifier *classifier;
   check(kiln_classifier_create(engines.items, engines.count, &options, &classifier));
   defer(release_classifier, classifier);
-  if (labels) check(kiln_labels_load(labels, kiln_classifier_class_count(classifier), &report.labels));
-  defer(kiln_free, (void *)report.labels);
+  prepare_labels(&report, labels, kiln_classifier_class_count(classifier));
 
   kiln_stage_times times;
   const kiln_status status =

@@ -236,7 +236,7 @@ def test_the_classify_example_agrees_with_the_command(kiln, model, tmp_path):
     assert run_example("classify", model, path, tmp_path / "labels").split() == expected.split()[1:]
 
 
-def test_the_detect_example_finds_the_cup(shared, tmp_path):
+def test_the_detect_example_finds_the_largest_cup_wherever_it_is(shared, tmp_path):
     cup = 41  # in COCO
     picture = upright(shared / "data/turkish_coffee.jpg")
     boxes = []
@@ -245,7 +245,6 @@ def test_the_detect_example_finds_the_cup(shared, tmp_path):
         canvas.paste(picture, (margin, 0))
         canvas.save(tmp_path / "frame.png", compress_level=1)
         found = run_example("detect", shared / "data/models/yolox_nano.onnx", tmp_path / "frame.png")
-        boxes.append(
-            np.array(re.search(rf"class {cup} .* box (.*)", found)[1].split(), float) - [margin, 0] * 2
-        )
+        cups = np.array([box.split() for box in re.findall(rf"class {cup} .* box (.*)", found)], float)
+        boxes.append(cups[np.argmax(cups[:, 2] - cups[:, 0])] - [margin, 0] * 2)
     np.testing.assert_allclose(*boxes, atol=0.03 * picture.width)
