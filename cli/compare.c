@@ -68,12 +68,13 @@ static Difference tensor_compare(const kiln_tensor *actual, const kiln_tensor *e
     }
   }
   Difference difference = {.share = largest_error == 0 ? 0 : largest_error / largest};
-  if (wrong)
-    difference.fault =
-        format_text("'%s' has %zu of %zu elements wrong; at [%s] it is %.9g, expected %.9g: an error of "
-                    "%.3g, or %.2g of its largest magnitude",
-                    expected->name, wrong, count, position_text(expected, worst.index), worst.actual,
-                    worst.expected, worst.error, worst.error / largest);
+  if (!wrong) return difference;
+  difference.fault =
+      format_text("'%s' has %zu of %zu elements wrong; at [%s] it is %.9g, expected %.9g", expected->name,
+                  wrong, count, position_text(expected, worst.index), worst.actual, worst.expected);
+  if (!exact && isfinite(worst.error / largest))
+    difference.fault = format_text("%s: an error of %.3g, or %.2g of its largest magnitude", difference.fault,
+                                   worst.error, worst.error / largest);
   return difference;
 }
 

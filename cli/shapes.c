@@ -20,7 +20,8 @@ static const char *parse_dims(const char *text, kiln_tensor *shape) {
 
 /* Returns what follows the entry: a comma or the end. */
 static const char *parse_entry(const char *text, kiln_tensor *shape) {
-  for (const char *colon = strchr(text, ':'); colon; colon = strchr(colon + 1, ':')) {
+  const char *closing = *text == '"' || *text == '\'' ? strchr(text + 1, *text) : NULL;
+  for (const char *colon = strchr(closing ? closing : text, ':'); colon; colon = strchr(colon + 1, ':')) {
     const char *end = parse_dims(colon + 1, shape);
     if (!end || (*end && *end != ',')) continue;
     shape->name = unquote(format_text("%.*s", (int)(colon - text), text));

@@ -290,7 +290,7 @@ def test_names_stay_text(kiln, tmp_path):
     name = 'a:0,b %s"é\x1b[2J\u009b\n'
     model = doubler(name=name).save(tmp_path / "m\x1b.onnx")
     results = [
-        kiln("inspect", model, "--json", "--shapes", f"{name}:4x3"),
+        kiln("inspect", model, "--json", "--shapes", f"'{name}':4x3"),
         kiln("inspect", model),
         kiln("bench", model, "--duration", "0"),
         kiln("run", model, "-o", tmp_path, status=1),

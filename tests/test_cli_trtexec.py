@@ -36,7 +36,8 @@ def test_build_save_load_and_the_summary(kiln, trtexec, device, tmp_path):
     )
     assert f"Selected Device: {device}" in built.stdout and "dimensions 2x8" in built.stdout
     description = json.loads(kiln("inspect", tmp_path / "m.engine", "--json").stdout)
-    assert description["precision"] == "fp16" and description["inputs"][0]["max"] == [4, 8]
+    assert description["precision"] == ("fp16" if device == "cuda" else "fp32")
+    assert description["inputs"][0]["max"] == [4, 8]
 
     log = trtexec("--loadEngine=m.engine", "--shapes=input:0:3x8", "--fp16").stdout
     assert "dimensions 3x8" in log and log.splitlines()[-1].startswith("&&&& PASSED ")

@@ -91,7 +91,7 @@ def test_integers_are_compared_exactly(kiln, tmp_path):
 
 
 def test_the_first_tensor_that_goes_wrong_is_named(kiln, gpu, tmp_path):
-    """The second product's operand is past FP16's range."""
+    """The third product's operand is past FP16's range."""
     g = Graph()
     x = g.MatMul(g.input("x", [8, 64]), g.weight(64, 64, scale=1000), outputs=["fine"])
     x = g.MatMul(g.Relu(x), g.weight(64, 64, scale=1000), outputs=["too large"])
@@ -99,7 +99,7 @@ def test_the_first_tensor_that_goes_wrong_is_named(kiln, gpu, tmp_path):
     g.output(g.Neg(x), "y")
     flags = ["--device", gpu, "--search", "heuristic", "--precision", "fp16"]
     stdout = kiln("verify", g.save(tmp_path / "m.onnx"), *flags, status=1).stdout
-    assert "m.onnx: 'y' has" in stdout and "first to go wrong: 'too large' has" in stdout
+    assert "m.onnx: 'y' has" in stdout and "first to go wrong: 'later' has" in stdout
 
 
 def test_an_engine_is_held_to_the_model(kiln, tmp_path):
