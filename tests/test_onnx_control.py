@@ -1,0 +1,138 @@
+"""Branches, loops and local functions."""
+
+import numpy as np
+import onnx.parser
+import pytest
+import tensorkiln
+from support import assert_close, reference
+
+HEADER = '<ir_version: 10, opset_import: ["": 19, "local": 1]>'
+RANGE = {"x": ((1, 3), (2, 3), (6, 3))}
+
+
+def model(text):
+    return onnx.parser.parse_model(HEADER + text).SerializeToString()
+
+
+def rows(count, sign=1):
+    return {"x": sign * np.arange(1, 3 * count + 1, dtype=np.float32).reshape(count, 3)}
+
+
+def build(source, device="cpu"):
+    return tensorkiln.build(source, device=device, shapes=RANGE, search="heuristic")
+
+
+MODELS = {
+    "branches of different sizes, nested": """
+        main (float[n, 3] x) => (float[?, 3] y) <float zero = {0}, float twenty = {20}> {
+            total = ReduceSum <keepdims = 0> (x)
+            positive = Greater (total, zero)
+            y = If (positive) <
+                then_branch = a () => (float[?, 3] r) {
+                    large = Greater (total, twenty)
+                    r = If (large) <
+                        then_branch = c () => (float[?, 3] s) { s = Concat <axis = 0> (x, x) },
+                        else_branch = d () => (float[?, 3] t) { t = Mul (x, total) }>
+                },
+                else_branch = b () => (float[?, 3] q) { q = Neg (x) }>
+        }""",
+    "branch on a shape, whose checks hold only where it runs": """
+        main (float[n, 3] x) => (float[?, ?] y) <int64 six = {6}, int64[2] target = {3, 2}> {
+            size = Size (x)
+            fits = Equal (size, six)
+            y = If (fits) <
+                then_branch = a () => (float[?, ?] r) { r = Reshape (x, target) },
+                else_branch = b () => (float[?, ?] q) { q = Neg (x) }>
+        }""",
+    "loop until the data says stop": """
+        main (float[n, 3] x) => (float[n, 3] y, float[?] all) <bool yes = {1}, float most = {200}> {
+            y, all = Loop ("", yes, x) <body = b (int64 i, bool go, float[n, 3] v) => (bool on, float[n, 3] w, float top) {
+                w = Add (v, v)
+                size = Abs (w)
+                top = ReduceMax <keepdims = 0> (size)
+                on = Less (top, most)
+            }>
+        }""",
+    "loop over an open size that indexes by its counter": """
+        main (float[n, 3] x) => (float[3] y, float[n, 3] all) <int64 zero = {0}, float[3] start = {0, 1, 2}> {
+            shape = Shape (x)
+            count = Gather (shape, zero)
+            y, all = Loop (count, "", start) <body = b (int64 i, bool go, float[3] v) => (bool on, float[3] w, float[3] u) {
+                row = Gather (x, i)
+                w = Add (v, row)
+                u = Neg (w)
+                on = Identity (go)
+            }>
+        }""",
+    "loop whose carried value grows": """
+        main (float[n, 3] x) => (float[?, 3] y) <int64 three = {3}> {
+            y = Loop (three, "", x) <body = b (int64 i, bool go, float[?, 3] v) => (bool on, float[?, 3] w) {
+                u = Neg (v)
+                w = Concat <axis = 0> (u, x)
+                on = Identity (go)
+            }>
+        }""",
+    "scan backwards": """
+        main (float[n, 3] x) => (float[3] y, float[3, n] all) <float[3] start = {0, 1, 2}> {
+            y, all = Scan (start, x) <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
+                body = b (float[3] v, float[3] row) => (float[3] w, float[3] u) { w = Add (v, row) u = Mul (w, row) }>
+        }""",
+    "functions with passed and default attributes": """
+        main (float[n, 3] x) => (float[n, 3] y) { t = local.Outer <slope = 0.5> (x) y = local.Inner (t) }
+        <domain: "local", opset_import: ["": 19, "local": 1]>
+        Outer <slope> (x) => (y) { t = local.Inner <leak: float = @slope> (x) y = Add (t, x) }
+        <domain: "local", opset_import: ["": 19]>
+        Inner <leak: float = 0.25> (x) => (y) { y = LeakyRelu <alpha: float = @leak> (x) }""",
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_the_reference(name, device):
+    source = model(MODELS[name])
+    engine = build(source, device)
+    for feeds in rows(1), rows(2), rows(2, -1), rows(6):
+        assert_close(engine.run(feeds), reference(source, feeds))
+
+
+def test_branches_of_different_ranks_are_decided_at_the_optimum():
+    engine = build(
+        model("""
+        main (float[n, 3] x) => (float y) <int64 three = {3}> {
+            size = Size (x)
+            single = Equal (size, three)
+            [pick] y = If (single) <
+                then_branch = a () => (float r) { r = ReduceSum <keepdims = 0> (x) },
+                else_branch = b () => (float[n, 3] q) { q = Neg (x) }>
+        }""")
+    )
+    assert_close(engine.run(rows(5))["y"], -rows(5)["x"])
+    with pytest.raises(tensorkiln.KilnError, match=r'"pick".*only the else branch'):
+        engine.run(rows(1))
+
+
+def test_branch_that_cannot_run_at_these_shapes_fails_only_when_taken(device):
+    source = model("""
+        main (float[n, 3] x) => (float[?, ?] y) <float zero = {0}, float[2, 1] w = {1, 2}> {
+            total = ReduceSum <keepdims = 0> (x)
+            positive = Greater (total, zero)
+            y = If (positive) <
+                then_branch = a () => (float[?, ?] r) { r = Neg (x) },
+                else_branch = b () => (float[?, ?] q) { [misfit] q = MatMul (x, w) }>
+        }""")
+    engine = build(source, device)
+    assert_close(engine.run(rows(2))["y"], -rows(2)["x"])
+    with pytest.raises(tensorkiln.KilnError, match=r"misfit.*inner sizes"):
+        engine.run(rows(2, -1))
+
+
+def test_size_from_data_past_its_limit_is_an_error(device):
+    source = model("""
+        main (float[n, 3] x) => (int64[?] y) <int64 zero = {0}, int64 one = {1}> {
+            total = ReduceSum <keepdims = 0> (x)
+            count = Cast <to = 7> (total)
+            y = Range (zero, count, one)
+        }""")
+    engine = build(source, device)
+    assert engine.run(rows(1))["y"].tolist() == [*range(6)]
+    with pytest.raises(tensorkiln.KilnError, match="limits of 0 and 16384"):
+        engine.run(rows(6, 100))
