@@ -17,16 +17,15 @@ template <class Product> FN bool is_inside(const Params &p, int row, int column,
   return row < Product::rows(p) && (Product::COLUMNS % tile_columns == 0 || column < Product::COLUMNS);
 }
 
-template <class Product, int TILE_COLUMNS_> FN u32 load_residual(const Params &p, int row, int column) {
+template <class Product, int N> FN u32 load_residual(const Params &p, int row, int column) {
   if constexpr (Product::HAS_RESIDUAL)
-    if (is_inside<Product>(p, row, column, TILE_COLUMNS_))
-      return *(const u32 *)Product::residual(p, row, column);
+    if (is_inside<Product>(p, row, column, N)) return *(const u32 *)Product::residual(p, row, column);
   return 0;
 }
 
-template <class Product, int TILE_COLUMNS_>
+template <class Product, int N>
 FN void store_pair(const Params &p, float a, float b, u32 residual, int row, int column) {
-  if (!is_inside<Product>(p, row, column, TILE_COLUMNS_)) return;
+  if (!is_inside<Product>(p, row, column, N)) return;
   if constexpr (Product::STORES_PAIRS) {
     *(u32 *)Product::result(p, row, column) = finish_pair<Product>(p, a, b, residual, row, column);
   } else {
@@ -71,10 +70,10 @@ template <int WIDTH> FN void stage_strip(u32 strip, const u32 (&halves)[WIDTH / 
   sync_warp();
 }
 
-// A warp's strips for tiles of 16 PARTS rows by N columns. A residual is fetched into them, and so needs a
-// slot for each; otherwise fewer SLOTS take turns. `Where` says where a part lies in the tensors.
-template <class Product, int PARTS, int N, int WIDTH, int SLOTS> struct Outlet {
-  static constexpr int STRIP_BYTES = 32 * WIDTH, STRIPS = N / WIDTH, BYTES = SLOTS * STRIP_BYTES;
+// A warp's strips for tiles of 16 COUNT rows by N columns. A residual is fetched into them, and so needs a
+// slot for each; otherwise fewer ROOM take turns. `Where` says where a part lies in the tensors.
+template <class Product, int COUNT, int N, int WIDTH, int ROOM> struct Outlet {
+  static constexpr int STRIP_BYTES = 32 * WIDTH, STRIPS = N / WIDTH, BYTES = ROOM * STRIP_BYTES;
   u32 memory, barrier, parity = 0, slot = 0;
 
   __device__ Outlet(u32 memory_, u32 barrier_) : memory(memory_), barrier(barrier_) {}
@@ -86,7 +85,7 @@ template <class Product, int PARTS, int N, int WIDTH, int SLOTS> struct Outlet {
         store_wait_read<0>();
         barrier_expect(barrier, BYTES);
 #pragma unroll
-        for (int i = 0; i < SLOTS; i++)
+        for (int i = 0; i < ROOM; i++)
           where.load(memory + i * STRIP_BYTES, Product::residual_map(p), barrier, i / STRIPS,
                      column + i % STRIPS * WIDTH);
       }
@@ -95,18 +94,18 @@ template <class Product, int PARTS, int N, int WIDTH, int SLOTS> struct Outlet {
   }
 
   template <class Where>
-  __device__ void store(const Params &p, const float (&sums)[PARTS][N / 2], const Where &where, int column,
+  __device__ void store(const Params &p, const float (&sums)[COUNT][N / 2], const Where &where, int column,
                         int lane) {
     if (Product::HAS_RESIDUAL) barrier_wait(barrier, parity), parity ^= 1;
 #pragma unroll
-    for (int i = 0; i < PARTS * STRIPS; i++) {
-      const u32 strip = memory + (PARTS * STRIPS % SLOTS ? slot++ : i) % SLOTS * STRIP_BYTES;
+    for (int i = 0; i < COUNT * STRIPS; i++) {
+      const u32 strip = memory + (COUNT * STRIPS % ROOM ? slot++ : i) % ROOM * STRIP_BYTES;
       const int part = i / STRIPS, at = column + i % STRIPS * WIDTH;
       u32 halves[WIDTH / 16][4];
       finish_strip<Product, WIDTH>(p, halves, sums[part], i % STRIPS, strip, where.rows(p, part, lane), at,
                                    lane);
       if (!Product::HAS_RESIDUAL) {
-        if (elect_one()) store_wait_read<SLOTS - 1>();
+        if (elect_one()) store_wait_read<ROOM - 1>();
         sync_warp();
       }
       stage_strip<WIDTH>(strip, halves, lane);

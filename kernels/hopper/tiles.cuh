@@ -26,11 +26,11 @@ template <class T, int N> FN void pin(T (&values)[N]) {
   for (int i = 0; i < N; i++) pin(values[i]);
 }
 
-// One thread's place in a ring of SLOTS that a producer fills and consumers empty, each slot with two
-// barriers. With SHARERS above 1, each block of a cluster fills part of every block's slot.
-template <int SLOTS, int SHARERS = 1> struct Ring {
+// One thread's place in a ring of LENGTH that a producer fills and consumers empty, each slot with two
+// barriers. With BLOCKS above 1, each block of a cluster fills part of every block's slot.
+template <int LENGTH, int BLOCKS = 1> struct Ring {
   u32 barriers, slot = 0, parity = 0;
-  static constexpr int BARRIER_BYTES = 16 * SLOTS;
+  static constexpr int BARRIER_BYTES = 16 * LENGTH;
 
   __device__ Ring(u32 at) : barriers(at) {}
   __device__ u32 full(u32 which) const { return barriers + 16 * which; }
@@ -38,30 +38,30 @@ template <int SLOTS, int SHARERS = 1> struct Ring {
 
   // Lane n of a warp sets up slot n.
   __device__ void init(int lane, int consumer_warps) const {
-    if (lane >= SLOTS) return;
+    if (lane >= LENGTH) return;
     barrier_init(full(lane), 1);
-    barrier_init(empty(lane), consumer_warps * SHARERS);
+    barrier_init(empty(lane), consumer_warps * BLOCKS);
   }
   __device__ void advance() {
-    if (++slot == SLOTS) slot = 0, parity ^= 1;
+    if (++slot == LENGTH) slot = 0, parity ^= 1;
   }
   __device__ void wait_empty() const { barrier_wait(empty(slot), parity ^ 1); }
   __device__ void wait_full() const { barrier_wait(full(slot), parity); }
   // Once for each consumer warp, for the slot before the present one.
   __device__ void release_last(int lane) const {
-    const u32 barrier = empty(slot ? slot - 1 : SLOTS - 1);
-    if (SHARERS == 1 && lane == 0) barrier_arrive(barrier);
-    if (SHARERS > 1 && lane < SHARERS) cluster_barrier_arrive(cluster_address(barrier, lane));
+    const u32 barrier = empty(slot ? slot - 1 : LENGTH - 1);
+    if (BLOCKS == 1 && lane == 0) barrier_arrive(barrier);
+    if (BLOCKS > 1 && lane < BLOCKS) cluster_barrier_arrive(cluster_address(barrier, lane));
   }
 };
 
 // Weights lie in memory as tiles do in shared memory. Sharers each fetch a part, for all.
-template <int SHARERS> FN void load_weights(u32 to, const char *from, u32 barrier, u32 bytes, int rank) {
-  const u32 part = bytes / SHARERS;
-  if (SHARERS == 1)
+template <int BLOCKS> FN void load_weights(u32 to, const char *from, u32 barrier, u32 bytes, int rank) {
+  const u32 part = bytes / BLOCKS;
+  if (BLOCKS == 1)
     load_bytes(to, from, barrier, bytes);
   else
-    multicast_bytes(to + rank * part, from + rank * part, barrier, part, (1 << SHARERS) - 1);
+    multicast_bytes(to + rank * part, from + rank * part, barrier, part, (1 << BLOCKS) - 1);
 }
 
 // Sums start at the bias. A thread holds, of every 8 columns, two in each of two rows that are 8 apart.
@@ -77,20 +77,20 @@ template <int N> FN void start_sums(float (&sums)[N], const float *bias, int lan
 // A warpgroup's main loop over the next `steps` slots; `rows` and `weights` are its operands in slot 0. If
 // the ring REFILLS, all slots but the last are released. `meanwhile` runs once the first products are under
 // way.
-template <int DEPTH, int STAGE_BYTES, bool REFILLS, int PARTS, int N, class Stages, class Action>
-FN void multiply_steps(float (&sums)[PARTS][N], Stages &ring, u32 rows, u32 weights, int steps,
+template <int DEPTH, int SLOT_BYTES, bool REFILLS, int COUNT, int N, class Stages, class Action>
+FN void multiply_steps(float (&sums)[COUNT][N], Stages &ring, u32 rows, u32 weights, int steps,
                        Action meanwhile) {
   const u64 left = operand<DEPTH>(rows), right = operand<DEPTH>(weights);
   pin(sums);
 #pragma unroll 1
   for (int step = 0; step < steps; step++) {
-    const u32 stage = ring.slot * (STAGE_BYTES / 16);
+    const u32 stage = ring.slot * (SLOT_BYTES / 16);
     ring.wait_full();
     mma_fence();
 #pragma unroll
     for (int k = 0; k < DEPTH / 16; k++)
 #pragma unroll
-      for (int part = 0; part < PARTS; part++)
+      for (int part = 0; part < COUNT; part++)
         mma(sums[part], left + stage + part * 8 * DEPTH + 2 * k, right + stage + 2 * k);
     mma_commit();
     if (step == 0) meanwhile();
