@@ -34,6 +34,10 @@ FAULTS = {
     "unwritten read": ("p.in[t] = p.out[t];", "reads 1 unwritten bytes"),
     "wild pointer": ("*(int *)(u64)(4096 + 4 * t) = 0;", "not device memory"),
     "misaligned vector": ("*(float4 *)p.out = *(float4 *)(p.in + 8);", "misaligned access of 16 bytes"),
+    "misaligned vector, taken apart": (
+        "const float4 v = *(float4 *)(p.in + 8); ((float *)p.out)[t] = v.x + v.w;",
+        "misaligned access of 16 bytes",
+    ),
     "misaligned through a call": (
         "auto make = [](u32 x) { return uint2{x, x}; }; *(uint2 *)(p.out + 4) = make(t);",
         "misaligned access of 8 bytes",

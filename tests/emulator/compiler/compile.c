@@ -20,9 +20,11 @@
 #define HOST_HEADERS SOURCE_ROOT "/tests/emulator/device/"
 
 /* The thread sanitizer's instrumentation calls a function for each load and store; machine/access.c stands in
- * for its library. Run as `sh -c SCRIPT sh SOURCE OBJECT DRIVER`. */
+ * for its library. Peeling triples the speed of products; the two passes left out would split
+ * vector accesses before their alignment is checked. Run as `sh -c SCRIPT sh SOURCE OBJECT DRIVER`. */
 static const char script[] =
-    "g++ -x c++ -std=c++17 -Og -w -fpermissive -pipe -nostdinc -fPIC -fno-plt -march=x86-64-v3 -fwrapv "
+    "g++ -O1 -fpeel-loops -fno-tree-sra -fno-tree-fre "
+    "-x c++ -std=c++17 -w -fpermissive -pipe -nostdinc -fPIC -fno-plt -march=x86-64-v3 -fwrapv "
     "-ffp-contract=off -fno-math-errno -fno-strict-aliasing -fno-exceptions -fno-rtti -fno-stack-protector "
     "-fcf-protection=none -fno-asynchronous-unwind-tables -fno-threadsafe-statics -fmax-errors=5 "
     "-fsanitize=thread,integer-divide-by-zero --param=tsan-instrument-func-entry-exit=0 -c - -o \"$2.o\" "
