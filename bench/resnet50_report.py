@@ -151,24 +151,18 @@ class Report:
             tensor = recipe(self.photo)
             expected = softmax(self.reference.run(None, {"input": tensor})[0])
             order = [int(index) for index in np.argsort(-expected)]
-            ours = {precision: self.classify(precision, self.photo, *flags)[0] for precision in PRECISIONS}
-            print(f"\n{title}, confidence in percent from `kiln classify {' '.join(flags)}`:")
-            columns = [{index: expected[index] for index in order if expected[index] > 0.005}, *ours.values()]
+            shown = order[: max(3, int((expected > 0.005).sum()))]
+            ours = {p: self.classify(p, self.photo, "--top=20", *flags)[0] for p in PRECISIONS}
+            print(f"\n{title}, confidence in percent from `{' '.join(['kiln classify', *flags])}`:")
             print_table(
                 ["Class", "Index", "ONNX Runtime", "FP32", "FP16"],
-                (
-                    [labels[i], i, *(f"{100 * c[i]:.3f}" if i in c else "< 0.5" for c in columns)]
-                    for i in order
-                    if any(i in c for c in columns)
-                ),
+                ([labels[i], i, *(f"{100 * c[i]:.3f}" for c in (expected, *ours.values()))] for i in shown),
             )
             peer = np.abs(self.torch_probabilities(tensor) - expected).max()
             inputs = input_flags({"input": tensor}, self.folder)
             for precision, limit in {"fp32": 1e-5, "fp16": max(0.002, peer)}.items():
                 best = list(ours[precision])[:3]
-                self.verdict(
-                    best == list(columns[0])[:3], f"{precision} has ONNX Runtime's top three: {best}"
-                )
+                self.verdict(best == order[:3], f"{precision} has ONNX Runtime's top three: {best}")
                 error = np.abs(
                     softmax(kiln_run(self.engine(precision, 1), inputs, self.folder)[0]) - expected
                 ).max()
