@@ -3,7 +3,7 @@
  *
  * Devices  The CPU device computes what a GPU does; its "device memory" is host memory.
  * Streams  A call that takes a stream (a CUstream or cudaStream_t) queues its work there. With images in
- *          device memory it neither allocates nor waits.
+ *          device memory it neither allocates there nor waits.
  * Threads  An imager, classifier or upscaler belongs to one thread at a time, and callbacks come on that
  *          thread. Destroy a pipeline before its engines. */
 #ifndef KILN_IMAGE_H

@@ -204,10 +204,11 @@ static void create_decoders(kiln_classifier *classifier) {
 static void classify(Classifying *run, kiln_stage_times *times) {
   kiln_classifier *classifier = run->classifier;
   Pipeline *pipeline = &classifier->pipeline;
-  run->decodes_on_gpu = gpu_decoder_wanted(&pipeline->stations[0].device, classifier->decoder, run->count,
-                                           pipeline->lane_count);
+  run->decodes_on_gpu = gpu_decoder_wanted(&pipeline->stations[0].device, classifier->decoder, run->files,
+                                           run->count, pipeline->lane_count);
   if (run->decodes_on_gpu && !classifier->decoders) create_decoders(classifier);
   /* A few files go in small batches, so that every thread has some to decode. */
+  ASSERT(pipeline->lane_count > 0 && classifier->input.count > 0 && pipeline->smallest.count > 0);
   const int64_t share = ceil_div((int64_t)run->count, pipeline->lane_count);
   run->batch_size = (size_t)min_of(max_of(share, pipeline->smallest.count), classifier->input.count);
   pipeline_run(pipeline,

@@ -100,9 +100,10 @@ kiln_status kiln_preprocess(kiln_imager *imager, const kiln_image *images,
   });
 }
 
-static GpuDecoder *find_decoder(kiln_imager *imager, kiln_decoder choice, int file_count) {
+static GpuDecoder *find_decoder(kiln_imager *imager, kiln_decoder choice, const kiln_image_file *files,
+                                int file_count) {
   if ((unsigned)choice > KILN_DECODER_HYBRID) fail(KILN_INVALID_ARGUMENT, "the decoder is unknown");
-  if (!gpu_decoder_wanted(&imager->device, choice, (size_t)file_count, 1)) return NULL;
+  if (!gpu_decoder_wanted(&imager->device, choice, files, (size_t)file_count, 1)) return NULL;
   if (!imager->decoders[choice])
     imager->decoders[choice] = gpu_decoder_create(imager->arena, &imager->device, choice);
   return imager->decoders[choice];
@@ -116,8 +117,8 @@ kiln_status kiln_preprocess_files(kiln_imager *imager, const kiln_image_file *fi
     if (tensor->count) REQUIRE_ARGUMENT(files);
     const Outcome *outcomes =
         loader_fill(imager->loader, &(Load){files, tensor->count, preprocessing, tensor,
-                                            find_decoder(imager, decoder, tensor->count), api_scratch(call),
-                                            &(kiln_stage_times){0}});
+                                            find_decoder(imager, decoder, files, tensor->count),
+                                            api_scratch(call), &(kiln_stage_times){0}});
     for (int i = 0; i < tensor->count; i++) {
       if (outcomes[i].status) fail(outcomes[i].status, "%s", outcomes[i].error);
       if (placements) placements[i] = outcomes[i].placement;

@@ -167,7 +167,7 @@ static void check_frames(const kiln_upscaler *upscaler, const kiln_image *frame,
   if (result->width != frame->width * scale || result->height != frame->height * scale ||
       format_is_nv12(result->format))
     fail(KILN_INVALID_ARGUMENT, "the result of a %d x %d frame is a grey or colour image of %lld x %lld",
-         frame->width, frame->height, (long long)(frame->width * scale), (long long)(frame->height * scale));
+         frame->width, frame->height, (long long)frame->width * scale, (long long)frame->height * scale);
   if ((frame->on_device || result->on_device) && upscaler->pipeline.station_count > 1)
     fail(KILN_INVALID_ARGUMENT, "an upscaler with several engines takes only images in host memory");
 }

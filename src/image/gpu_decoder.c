@@ -7,6 +7,8 @@
 #ifdef NVJPEG_HEADER
 #include NVJPEG_HEADER
 
+#include <sys/stat.h>
+
 /* clang-format off */
 #define NVJPEG_SYMBOLS(X) \
   X(nvjpegCreateEx) X(nvjpegDestroy) X(nvjpegJpegStateCreate) X(nvjpegJpegStateDestroy) \
@@ -24,7 +26,8 @@ static Nvjpeg nvjpeg;
 static const LibrarySymbol symbols[] = {NVJPEG_SYMBOLS(LIBRARY_SYMBOL)};
 
 enum {
-  FILES_TO_REPAY_START = 256, /* for each thread: what it decodes in the time that nvJPEG takes to start */
+  BYTES_TO_REPAY_START = 16 << 20, /* what a thread decodes in the time that nvJPEG takes to start */
+  SAMPLED_FILES = 16,
   PICTURE_ALIGNMENT = 256,
   MEMORY_PADDING = 1 << 20 /* spares nvJPEG a new allocation for each slightly larger batch */
 };
@@ -62,10 +65,23 @@ static bool open_nvjpeg(void) {
   return once.opened;
 }
 
-bool gpu_decoder_wanted(const ImageDevice *device, kiln_decoder choice, size_t file_count, int threads) {
+static double estimate_bytes(const kiln_image_file *files, size_t count) {
+  const size_t step = count / SAMPLED_FILES + 1;
+  double bytes = 0;
+  for (size_t i = 0; i < count; i += step) {
+    struct stat status = {.st_size = (off_t)files[i].bytes};
+    if (files[i].data || (files[i].name && stat(files[i].name, &status) == 0))
+      bytes += (double)status.st_size * (double)step;
+  }
+  return bytes;
+}
+
+bool gpu_decoder_wanted(const ImageDevice *device, kiln_decoder choice, const kiln_image_file *files,
+                        size_t file_count, int threads) {
   if (choice == KILN_DECODER_CPU) return false;
   if (choice == KILN_DECODER_AUTO)
-    return device->gpu && file_count >= (size_t)threads * FILES_TO_REPAY_START && open_nvjpeg();
+    return device->gpu && estimate_bytes(files, file_count) >= (double)threads * BYTES_TO_REPAY_START &&
+           open_nvjpeg();
   if (!device->gpu) fail(KILN_INVALID_ARGUMENT, "the hardware and hybrid decoders need a GPU");
   if (!open_nvjpeg())
     fail(KILN_DEVICE_ERROR,
@@ -211,8 +227,9 @@ void gpu_decoder_fill(GpuDecoder *decoder, GpuJpeg *jpegs, int count, const kiln
 
 #else /* built without nvJPEG's header */
 
-bool gpu_decoder_wanted(const ImageDevice *device, kiln_decoder choice, size_t file_count, int threads) {
-  (void)device, (void)file_count, (void)threads;
+bool gpu_decoder_wanted(const ImageDevice *device, kiln_decoder choice, const kiln_image_file *files,
+                        size_t file_count, int threads) {
+  (void)device, (void)files, (void)file_count, (void)threads;
   if (choice > KILN_DECODER_CPU) fail(KILN_UNSUPPORTED, "this library was built without nvJPEG");
   return false;
 }

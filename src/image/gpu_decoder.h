@@ -11,9 +11,10 @@ typedef struct GpuJpeg {
   bool done;
 } GpuJpeg;
 
-/* Whether to use nvJPEG for so many files, which `threads` would otherwise decode. Fails if it was asked for
+/* Whether to use nvJPEG for these files, which `threads` would otherwise decode. Fails if it was asked for
  * by name and cannot be had. */
-bool gpu_decoder_wanted(const ImageDevice *device, kiln_decoder choice, size_t file_count, int threads);
+bool gpu_decoder_wanted(const ImageDevice *device, kiln_decoder choice, const kiln_image_file *files,
+                        size_t file_count, int threads);
 
 /* Costs little until its first batch. */
 GpuDecoder *gpu_decoder_create(Arena *arena, const ImageDevice *device, kiln_decoder choice);

@@ -57,7 +57,15 @@ static unsigned axes_after_reshape(const Value *from, const Value *to, unsigned 
   return result;
 }
 
-static void widen_by_view(const Node *node, Trace *trace) {
+/* For a node that may keep only every few positions. */
+static void coarsen(const Walk *walk, const Node *node, Trace *trace) {
+  double positions = 1;
+  for (int a = 0; a < node_output(node)->shape.rank; a++)
+    if (trace->axes >> a & 1) positions *= (double)max_of(size_at(node_output(node), a), 1);
+  trace->cell = fmax(trace->cell, round(sqrt(walk->sides[0] * walk->sides[1] / positions)));
+}
+
+static void widen_by_view(const Walk *walk, const Node *node, Trace *trace) {
   const unsigned axes = trace->axes;
   double shift = 0;
   trace->axes = 0;
@@ -67,8 +75,8 @@ static void widen_by_view(const Node *node, Trace *trace) {
     const bool slides = view->axis != NO_AXIS && view->step > 0;
     shift = fmax(shift, slides ? (double)dim_optimum(view->start) * trace->cell : INFINITY);
     if (slides) trace->axes |= 1U << view->axis;
-    if (slides && view->step > 1) trace->cell *= (double)view->step;
   }
+  coarsen(walk, node, trace);
   trace->pixels += shift;
 }
 
@@ -82,11 +90,12 @@ static void widen_by_gather(const Walk *walk, const Node *node, Trace *trace) {
     const Value *indices = followed == NO_AXIS ? node_input(node, operand++) : NULL;
     if (indices && walk->traces[indices->id].from_image) trace->pixels = INFINITY;
     if (!(axes >> a & 1)) continue;
-    if (!indices) trace->axes |= 1U << followed;
+    if (followed >= 0) trace->axes |= 1U << followed;
     for (int b = 0; indices && b < indices->shape.rank; b++)
       if (size_at(indices, b) > 1) trace->axes |= 1U << b;
     resamples |= indices != NULL;
   }
+  coarsen(walk, node, trace);
   if (resamples) trace->pixels += CUBIC_RADIUS * trace->cell;
 }
 
@@ -133,7 +142,7 @@ static Trace trace_node(const Walk *walk, const Node *node) {
   if (node->op == OP_CONV || node->op == OP_WINDOW) widen_by_window(walk, node, &trace);
   if (node->op == OP_RESHAPE)
     trace.axes = axes_after_reshape(node_input(node, 0), node_output(node), trace.axes);
-  if (node->op == OP_VIEW) widen_by_view(node, &trace);
+  if (node->op == OP_VIEW) widen_by_view(walk, node, &trace);
   if (node->op == OP_GATHER) widen_by_gather(walk, node, &trace);
   if (node->op == OP_PAD) widen_by_pad(node, &trace);
   return trace;

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -28,6 +29,15 @@ def classifier(shape=("batch", 3, SIDE, SIDE), classes=CLASSES, finish=lambda g,
 @pytest.fixture
 def model(tmp_path):
     return classifier().save(tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def nvjpeg(real_gpu):
+    """The environment in which the command finds the stand-in."""
+    folder = BUILD / "emulator/nvjpeg"
+    if real_gpu or not folder.is_dir():
+        pytest.skip("needs the stand-in for nvJPEG; bench/images.py checks the real one")
+    return {"LD_LIBRARY_PATH": f"{folder}:{folder.parent}"}
 
 
 def write_photos(folder, count, size=(40, 30)):
@@ -159,11 +169,8 @@ def test_batches_spread_over_all_gpus(kiln, gpu, real_gpu, model, tmp_path):
     ("decoder", "engines", "by_nvjpeg"), [("hardware", True, 9), ("hybrid", False, 10), ("auto", True, 0)]
 )
 def test_nvjpeg_takes_what_it_can_and_libjpeg_the_rest(
-    kiln, gpu, real_gpu, tmp_path, decoder, engines, by_nvjpeg
+    kiln, gpu, nvjpeg, tmp_path, decoder, engines, by_nvjpeg
 ):
-    folder = BUILD / "emulator/nvjpeg"
-    if real_gpu or not folder.is_dir():
-        pytest.skip("needs the stand-in for nvJPEG; bench/images.py checks the real one")
     paths = write_photos(tmp_path / "in", 20, (70, 64))
     pixels = photo(70, 64)
     paths[0].write_bytes(encoded(pixels, progressive=True))
@@ -175,13 +182,23 @@ def test_nvjpeg_takes_what_it_can_and_libjpeg_the_rest(
     paths[9].write_bytes(encoded(pixels, comment="undecodable"))
     Image.fromarray(pixels).convert("CMYK").save(paths[7])
     paths[19].write_bytes(encoded(pixels, progressive=True))
-    env = {"LD_LIBRARY_PATH": f"{folder}:{folder.parent}"} | (
-        {} if engines else {"KILN_EMULATOR_NO_JPEG_ENGINES": "1"}
-    )
+    env = nvjpeg | ({} if engines else {"KILN_EMULATOR_NO_JPEG_ENGINES": "1"})
     model = classifier((4, 3, SIDE, SIDE)).save(tmp_path / "m.onnx")
     result = classify(kiln, model, *paths, f"--decoder={decoder}", "--threads=5", env=env, status=1)
     assert_right(lines_of(result), paths[:6] + paths[7:])
     assert re.findall(r"(\d+) by nvJPEG", result.stderr) == ([str(by_nvjpeg)] if by_nvjpeg else [])
+
+
+def test_many_files_open_nvjpeg_by_themselves(kiln, gpu, nvjpeg, tmp_path):
+    path = tmp_path / "large.jpg"
+    content = encoded(photo(64, 64))
+    path.write_bytes(
+        content[:2] + (b"\xff\xfe\xff\xff" + bytes(65533)) * 100 + content[2:]
+    )  # 6.5 MB of comments
+    env = nvjpeg | {"KILN_EMULATOR_NO_JPEG_ENGINES": "1"}
+    result = classify(kiln, classifier().save(tmp_path / "m.onnx"), *[path] * 3, "--threads=1", "-v", env=env)
+    assert_right(lines_of(result), [path] * 3)
+    assert "hybrid decoder started" in result.stderr and "3 by nvJPEG" in result.stderr
 
 
 def test_bytes_through_python(device):
@@ -218,7 +235,7 @@ def test_memory_does_not_grow_with_the_files(model, tmp_path):
         while process.poll() is None:
             with open(f"/proc/{process.pid}/status") as status:
                 peaks[-1] = max([peaks[-1], *map(int, re.findall(r"VmHWM:\s+(\d+)", status.read()))])
-            os.sched_yield()
+            time.sleep(0.005)
         assert process.returncode == 0
     assert peaks[1] - peaks[0] < 4096  # kB; the pixels alone are 225,000
 

@@ -55,6 +55,14 @@ def channels_last():
     return g
 
 
+def pixelate():
+    """Has a stride, but no convolution to show it."""
+    g = Graph()
+    x = g.Resize(g.input("x", OPEN), None, [1.0, 1.0, 0.25, 0.25])
+    g.output(g.Resize(x, None, [1.0, 1.0, 4.0, 4.0], mode="linear"), "y")
+    return g
+
+
 def expected(model, pixels, last=False):
     batch = (pixels[None] / 255).astype(np.float32)
     result = reference(model, {"x": batch if last else batch.transpose(0, 3, 1, 2)})["y"][0]
@@ -68,7 +76,7 @@ def engine_for(graph, device, largest=128):
 
 
 @pytest.mark.parametrize(
-    ("make", "scale", "tile"), [(shuffler, 2, 24), (unet, 1, 88), (channels_last, 3, 32)]
+    ("make", "scale", "tile"), [(shuffler, 2, 24), (unet, 1, 88), (channels_last, 3, 32), (pixelate, 1, 92)]
 )
 def test_tiles_give_the_whole_result(device, caplog, make, scale, tile):
     frames = [photo(tile + 28, tile + 4), photo(12, 8)]
