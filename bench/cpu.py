@@ -71,15 +71,13 @@ def median_milliseconds(run: Callable[[], object], clock: Callable[[], float], s
 
 
 def compare(model: Path, feeds: Arrays, threads: int, seconds: float) -> tuple[float, float, float]:
-    """Our time, the peer's, and our largest error as a share of the largest right magnitude."""
+    """Our time, the peer's, and our largest error as a share of the largest right magnitude, or of 1."""
     import tensorkiln  # late, since OpenMP reads its thread count when it is loaded
 
     context = tensorkiln.build(model, device="cpu", examples=feeds).context()
     peer = peer_session(model, threads)
     pairs = zip(context.run(feeds).values(), reference_session(model).run(None, feeds), strict=True)
-    error = max(
-        float(np.abs(got - right).max() / max(float(np.abs(right).max()), 1e-30)) for got, right in pairs
-    )
+    error = max(float(np.abs(got - right).max() / max(float(np.abs(right).max()), 1)) for got, right in pairs)
     clock = time.thread_time if threads == 1 else time.perf_counter
     sides = [lambda: context.run(feeds), lambda: peer.run(None, feeds)]
     rounds = [[median_milliseconds(run, clock, seconds / ROUNDS) for run in sides] for _ in range(ROUNDS)]

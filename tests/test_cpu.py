@@ -7,6 +7,7 @@ from ctypes.util import find_library
 import numpy as np
 import pytest
 import tensorkiln
+from onnx import TensorProto
 from support import Graph, assert_close, reference, small_resnet
 
 
@@ -52,6 +53,22 @@ def test_integer_division_never_traps(build, dtype):
     a, b = np.array([lowest, 7, -7, 5], dtype), np.array([-1, -2, 2, 0], dtype)
     assert apply(build, "Div", a, b).tolist() == [lowest, -3, -3, 0]
     assert apply(build, "Mod", a, b, fmod=1).tolist() == [0, 1, -1, 0]
+
+
+@pytest.mark.parametrize(
+    ("to", "lowest", "highest"), [(TensorProto.INT8, -128, 127), (TensorProto.UINT8, 0, 255)]
+)
+def test_floats_saturate_when_cast_to_bytes(build, to, lowest, highest):
+    x = np.tile(np.array([-1e30, -0.9, 2.9, 300, np.nan], np.float32), 20)
+    assert apply(build, "Cast", x, to=to).tolist() == [lowest, 0, 2, highest, 0] * 20
+
+
+def test_operations_with_constants_keep_their_order_and_rounding(build):
+    g = Graph()
+    shifted = g.Sub(g.input("x", [1000]), 0.3)
+    y = g.Max(g.Min(g.Add(g.Mul(1.7, shifted), 0.1), 0.5), 0.25)
+    g.output(g.Add(g.Sub(2.0, y), g.Clip(shifted, 1.0, -1.0)), "y")
+    np.testing.assert_array_equal(build(g).run(g.feeds())["y"], reference(g, g.feeds())["y"])
 
 
 def test_narrow_integers_wrap_within_a_chain(build):

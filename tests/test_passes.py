@@ -37,7 +37,26 @@ def test_batch_norm_folds_into_a_transposed_convolution(group):
     g = Graph()
     y = g.ConvTranspose(image(g), g.weight(4, 3, 2, 2), strides=[2, 2], group=group)
     g.output(g.batch_norm(y, 3 * group))
-    assert tactics(g, batch=2) == [CONVOLUTION]
+    assert set(tactics(g, batch=2)) == {CONVOLUTION, "reshape", "view"}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ([3], {"strides": [2], "pads": [2, 1], "output_padding": [1]}),
+        ([1], {"strides": [3], "output_padding": [2]}),
+        ([3, 2], {"pads": [1, 0, 2, 0]}),
+        ([5, 4], {"strides": [3, 2], "pads": [3, 0, 4, 1], "group": 2}),
+        ([2, 3, 2], {"strides": [2, 2, 1], "group": 4}),
+    ],
+)
+def test_a_transposed_convolution_becomes_an_ordinary_one(kernel, attributes):
+    g = Graph()
+    x = g.input("x", ["batch", 4, *[5, 4, 3][: len(kernel)]])
+    g.output(
+        g.ConvTranspose(x, g.weight(4, 3, *kernel), g.weight(3 * attributes.get("group", 1)), **attributes)
+    )
+    assert set(tactics(g, batch=2)) - {"reshape", "view"} == {CONVOLUTION}
 
 
 def test_transposed_weights_and_scales_fold_into_a_product():

@@ -18,55 +18,39 @@ ALWAYS_INLINE float polynomial(float x, const float *coefficients, int count) {
   return sum;
 }
 
-ALWAYS_INLINE float power_of_two(int32_t exponent) {
-  uint32_t bits = (uint32_t)(exponent + 127) << 23;
-  float power;
-  memcpy(&power, &bits, sizeof power);
-  return power;
-}
+/* These compile to single instructions, and keep a NaN in x. */
+ALWAYS_INLINE float at_least(float x, float bound) { return bound > x ? bound : x; }
+ALWAYS_INLINE float at_most(float x, float bound) { return bound < x ? bound : x; }
 
-/* exp(x) is the result times 2 to the *exponent. */
-ALWAYS_INLINE float reduced_exp(float x, int32_t *exponent) {
-  /* (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2 */
-  static const float tail[] = {1.392618181e-03f, 8.363177630e-03f, 4.166655463e-02f, 1.666657700e-01f,
-                               5.000000000e-01f};
-  const float rounder = 0x1.8p23f, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
-  float shifted = x * (float)M_LOG2E + rounder, whole = shifted - rounder;
+/* exp(x) * 2^shift. The power of two is put together from bits, so x / ln(2) + shift must round to a number
+ * from -127, which gives 0, to 128, which gives infinity. */
+ALWAYS_INLINE float shifted_exp(float x, float shift) {
+  /* For |r| <= ln(2) / 2; what is interpolated is (exp(r) - 1 - r) / r^2. */
+  static const float series[] = {
+      1.392618181e-03f, 8.363177630e-03f, 4.166655463e-02f, 1.666657700e-01f, 0.5f, 1, 1};
+  const float rounder = 0x1.8p23f + 127 + shift, ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
+  float power = x * (float)M_LOG2E + rounder, whole = power - rounder;
   uint32_t bits;
-  memcpy(&bits, &shifted, sizeof bits);
-  *exponent = (int32_t)(bits & 0x7fffff) - 0x400000;
-  float r = x - whole * ln2_high - whole * ln2_low;
-  return POLYNOMIAL(r, tail) * (r * r) + r + 1;
+  memcpy(&bits, &power, sizeof bits);
+  bits <<= 23;
+  memcpy(&power, &bits, sizeof power);
+  return POLYNOMIAL(x - whole * ln2_high - whole * ln2_low, series) * power;
 }
 
-/* For x from -87 to 88, where the result is a normal number. */
-ALWAYS_INLINE float moderate_exp(float x) {
-  int32_t exponent;
-  float fraction = reduced_exp(x, &exponent);
-  return fraction * power_of_two(exponent);
-}
-
-ALWAYS_INLINE float approximate_exp(float x) {
-  int32_t exponent;
-  /* Masked scores are common, and underflowing to their 0 by multiplication is slow. */
-  float fraction = reduced_exp(x < -104 ? 0 : x > 89 ? 89 : x, &exponent);
-  /* Two factors reach the subnormal numbers and infinity. */
-  float result = fraction * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
-  return x < -104 ? 0 : result;
-}
+/* Results below 2e-38 are 0: masked scores are common, and subnormal numbers are slow. */
+ALWAYS_INLINE float approximate_exp(float x) { return 2 * shifted_exp(at_most(at_least(x, -87.4f), 89), -1); }
 
 ALWAYS_INLINE float approximate_sigmoid(float x) {
-  float result = 1 / (1 + moderate_exp(fabsf(x) > 87 ? -87 : -x));
-  return x < -87 ? 0 : result;
+  return 1 / (1 + shifted_exp(at_most(at_least(-x, -30), 89), 0));
 }
 
 ALWAYS_INLINE float approximate_tanh(float x) {
   /* (tanh(x) / x - 1) / x^2 in x^2, for |x| <= 0.625 */
   static const float near_zero[] = {-6.096714162e-03f, 2.099717900e-02f, -5.385090958e-02f, 1.333276974e-01f,
                                     -3.333332894e-01f};
-  float size = fabsf(x) > 10 ? 10 : fabsf(x), square = size * size;
+  float size = at_most(fabsf(x), 10), square = size * size;
   float small = POLYNOMIAL(square, near_zero) * square * size + size;
-  float large = 1 - 2 / (moderate_exp(2 * size) + 1);
+  float large = 1 - 2 / (shifted_exp(2 * size, 0) + 1);
   return copysignf(size < 0.625f ? small : large, x);
 }
 
@@ -78,8 +62,8 @@ ALWAYS_INLINE float approximate_erf(float x) {
   static const float log_complement[] = {1.637151451e-06f,  -3.296083180e-05f, 3.202395684e-04f,
                                          -2.054300961e-03f, 1.007780804e-02f,  -4.157574037e-02f,
                                          -8.431047416e-01f, -2.638967700e+00f, -1.849605507e+00f};
-  float size = fabsf(x) > 4 ? 4 : fabsf(x);
+  float size = at_most(fabsf(x), 4);
   float small = POLYNOMIAL(size * size, near_zero) * size;
-  float large = 1 - moderate_exp(POLYNOMIAL(size - 1, log_complement));
+  float large = 1 - shifted_exp(POLYNOMIAL(size - 1, log_complement), 0);
   return copysignf(size < 1 ? small : large, x);
 }

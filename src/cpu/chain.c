@@ -4,6 +4,8 @@
 #include "cpu/parallel.h"
 #include "cpu/scalar.h"
 
+#include <math.h>
+
 /* A node may convert three operands and its result, besides computing. */
 enum { MAX_INSTRUCTIONS = 5 * MAX_CHAIN_NODES, MAX_REGISTERS = MAX_CHAIN_INPUTS + MAX_INSTRUCTIONS };
 /* Enough for every input, every node's result and one node's conversions, at the widest type. */
@@ -16,8 +18,11 @@ typedef struct Register {
 } Register;
 
 typedef struct Instruction {
-  ScalarLoop loop; /* NULL converts */
+  enum { LOOP, RAMP, CONVERT } kind;
   int operands[3];
+  ScalarLoop loop;
+  Ramp ramp;
+  int ramp_stage; /* the last that is in use */
   kiln_type from; /* of a conversion */
 } Instruction;
 
@@ -61,10 +66,58 @@ static Operand emit(Compiler *compiler, Instruction instruction, kiln_type type)
 
 static Operand convert(Compiler *compiler, Operand x, kiln_type type) {
   if (x.type == type) return x;
-  return emit(compiler, (Instruction){.operands = {x.index, x.index, x.index}, .from = x.type}, type);
+  ScalarLoop loop = conversion_loop(type, x.type);
+  return emit(compiler,
+              (Instruction){loop ? LOOP : CONVERT, {x.index, x.index, x.index}, loop, .from = x.type}, type);
+}
+
+/* What a node does as part of a ramp. */
+typedef struct RampPart {
+  enum { NO_STAGE, ADDS, MULTIPLIES, RAISES, LOWERS } stage;
+  const Value *x;
+  float number;
+} RampPart;
+
+static RampPart as_ramp(const Compiler *compiler, const Node *node) {
+  static const int stages[SCALAR_OP_COUNT] = {[SCALAR_ADD] = ADDS,
+                                              [SCALAR_SUB] = ADDS,
+                                              [SCALAR_MUL] = MULTIPLIES,
+                                              [SCALAR_MAX] = RAISES,
+                                              [SCALAR_MIN] = LOWERS};
+  if (compiler->exact || !stages[node->scalar] || type_computed_in(node_output(node)->type) != KILN_FLOAT32)
+    return (RampPart){0};
+  for (int i = 1; i >= (node->scalar == SCALAR_SUB); i--) {
+    double number;
+    if (value_is_scalar(node_input(node, i), &number) && !isnan(number))
+      return (RampPart){stages[node->scalar], node_input(node, !i),
+                        (float)(node->scalar == SCALAR_SUB ? -number : number)};
+  }
+  return (RampPart){0};
+}
+
+/* Joins the instruction that gives its operand, if that is a ramp whose result nothing else reads. */
+static Operand compile_ramp(Compiler *compiler, RampPart part) {
+  Chain *chain = compiler->chain;
+  Operand x = convert(compiler, *find(compiler, part.x), KILN_FLOAT32);
+  Instruction *last =
+      x.index < chain->input_count ? NULL : &chain->instructions.items[x.index - chain->input_count];
+  if (!last || last->kind != RAMP || last->ramp_stage >= (int)part.stage || !value_only_user(part.x) ||
+      !as_ramp(compiler, part.x->producer).stage) {
+    x = emit(compiler,
+             (Instruction){RAMP, {x.index, x.index, x.index}, .ramp = {-0.0f, 1, -INFINITY, INFINITY}},
+             KILN_FLOAT32);
+    last = &chain->instructions.items[chain->instructions.count - 1];
+  }
+  float *const numbers[] = {NULL, &last->ramp.term, &last->ramp.factor, &last->ramp.lowest,
+                            &last->ramp.highest};
+  *numbers[part.stage] = part.number;
+  last->ramp_stage = part.stage;
+  return x;
 }
 
 static Operand compile_node(Compiler *compiler, const Node *node) {
+  RampPart part = as_ramp(compiler, node);
+  if (part.stage) return compile_ramp(compiler, part);
   kiln_type type = node_output(node)->type;
   Operand first = *find(compiler, node_input(node, 0));
   if (node->scalar == SCALAR_COPY) return first;
@@ -74,7 +127,7 @@ static Operand compile_node(Compiler *compiler, const Node *node) {
 
   int arity = node->inputs.count;
   ScalarKernel kernel = scalar_kernel(node->scalar, node_input(node, arity - 1)->type, compiler->exact);
-  Instruction instruction = {.loop = kernel.loop};
+  Instruction instruction = {LOOP, .loop = kernel.loop};
   for (int i = 0; i < 3; i++) {
     kiln_type wanted = node->scalar == SCALAR_SELECT && i == 0 ? KILN_BOOL : kernel.operand_type;
     instruction.operands[i] = i < arity
@@ -87,7 +140,8 @@ static Operand compile_node(Compiler *compiler, const Node *node) {
 static void add_inputs(Compiler *compiler, Node *const *nodes, int count, Values *inputs) {
   for (int i = 0; i < count; i++)
     EACH(input, nodes[i]->inputs) {
-      bool inside = false;
+      RampPart part = as_ramp(compiler, nodes[i]);
+      bool inside = part.stage && *input != part.x;
       for (int earlier = 0; earlier < i; earlier++) inside |= (*input)->producer == nodes[earlier];
       if (inside || find(compiler, *input)) continue;
       ASSERT(compiler->known_count < MAX_CHAIN_INPUTS);
@@ -173,12 +227,13 @@ static void run_tiles(const void *job, int64_t begin, int64_t end) {
     bool direct = result.type == chain->result_type && tile_is_packed(&tile, result);
     EACH(instruction, chain->instructions) {
       const int *operands = instruction->operands;
-      void *out = direct && next == chain->result && instruction->loop ? result.data
-                                                                       : memory + registers[next].offset;
-      if (instruction->loop)
-        instruction->loop(out, at[operands[0]], at[operands[1]], at[operands[2]], count);
-      else
+      void *out = direct && next == chain->result ? result.data : memory + registers[next].offset;
+      switch (instruction->kind) {
+      case LOOP: instruction->loop(out, at[operands[0]], at[operands[1]], at[operands[2]], count); break;
+      case RAMP: ramp_loop(out, at[operands[0]], instruction->ramp, count); break;
+      case CONVERT:
         type_convert(out, registers[next].type, at[operands[0]], instruction->from, (size_t)count);
+      }
       at[next++] = out;
     }
     if (at[chain->result] != result.data)

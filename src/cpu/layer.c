@@ -29,7 +29,7 @@ struct LayerState {
 };
 
 bool layer_can_run(const Node *node) {
-  return (node->op == OP_CONV || node->op == OP_MATMUL) &&
+  return (node->op == OP_CONV ? !node->window.transposed : node->op == OP_MATMUL) &&
          type_computed_in(node_output(node)->type) == KILN_FLOAT32 && onednn_open();
 }
 
@@ -71,30 +71,22 @@ static void describe_tensor(OnednnTensor *to, const Tensor *tensor) {
   set_tensor(to, tensor->rank, tensor->dims, tensor->strides);
 }
 
-/* `weights` are dense. The library wants [groups,] outputs, inputs, taps..., whichever way they go. */
+/* The library wants groups on an axis of their own. */
 static void describe_convolution(OnednnProblem *problem, const Call *call, const Tensor *weights) {
   const Window *window = &call->node->window;
-  int grouped = window->groups > 1;
-  OnednnTensor *filter = &problem->weights;
-  filter->rank = weights->rank + grouped;
-  filter->dims[0] = window->groups;
-  filter->strides[0] = tensor_elements(weights) / window->groups;
-  for (int k = 0; k < weights->rank; k++) {
-    int axis = grouped + (window->transposed && k < 2 ? 1 - k : k);
-    filter->dims[axis] = k ? weights->dims[k] : weights->dims[0] / window->groups;
-    filter->strides[axis] = weights->strides[k];
-  }
-  problem->transposed = window->transposed;
+  Tensor filter = {0};
+  if (window->groups > 1) filter.dims[filter.rank++] = window->groups;
+  for (int k = 0; k < weights->rank; k++)
+    filter.dims[filter.rank++] = weights->dims[k] / (k ? 1 : window->groups);
+  filter = tensor_at(NULL, KILN_FLOAT32, &filter, order_row_major());
+  describe_tensor(&problem->weights, &filter);
   for (int k = 0; k < window->rank; k++) {
-    int64_t in = call->inputs[0]->dims[k + 2], out = call->shape.dims[k + 2];
-    int64_t reach = (weights->dims[k + 2] - 1) * window->dilation[k] + 1;
+    int64_t end = (call->shape.dims[k + 2] - 1) * window->stride[k] +
+                  (weights->dims[k + 2] - 1) * window->dilation[k] + 1;
     problem->stride[k] = window->stride[k];
     problem->gaps[k] = window->dilation[k] - 1;
     problem->pad_before[k] = size_now(call->sizes, window->pad_before[k]);
-    int64_t padding = window->transposed ? (in - 1) * window->stride[k] + reach - out
-                                         : (out - 1) * window->stride[k] + reach - in;
-    problem->pad_after[k] = padding - problem->pad_before[k];
-    if (!window->transposed) problem->pad_after[k] = max_of(problem->pad_after[k], 0);
+    problem->pad_after[k] = max_of(end - problem->pad_before[k] - call->inputs[0]->dims[k + 2], 0);
   }
 }
 

@@ -14,13 +14,12 @@
 #define VERSION_SYMBOLS(X)                                                                                   \
   X(dnnl_memory_desc_create_with_strides) X(dnnl_memory_desc_create_with_tag) X(dnnl_memory_desc_clone)      \
   X(dnnl_memory_desc_destroy) X(dnnl_convolution_forward_primitive_desc_create)                              \
-  X(dnnl_deconvolution_forward_primitive_desc_create) X(dnnl_matmul_primitive_desc_create)
+  X(dnnl_matmul_primitive_desc_create)
 #else
 #define ONEDNN_FILE "libdnnl.so.2"
 #define VERSION_SYMBOLS(X)                                                                                   \
   X(dnnl_memory_desc_init_by_strides) X(dnnl_memory_desc_init_by_tag) X(dnnl_primitive_desc_create)          \
-  X(dnnl_dilated_convolution_forward_desc_init) X(dnnl_dilated_deconvolution_forward_desc_init)              \
-  X(dnnl_matmul_desc_init)
+  X(dnnl_dilated_convolution_forward_desc_init) X(dnnl_matmul_desc_init)
 #endif
 #define ONEDNN_SYMBOLS(X)                                                                                    \
   VERSION_SYMBOLS(X) X(dnnl_engine_create) X(dnnl_stream_create) X(dnnl_stream_wait) X(dnnl_stream_destroy)  \
@@ -110,10 +109,8 @@ static dnnl_status_t choose(dnnl_primitive_desc_t *choice, const OnednnProblem *
   if (!p->convolves)
     return library.dnnl_matmul_primitive_desc_create(choice, engine, layouts[X], layouts[WEIGHTS], NULL,
                                                      layouts[RESULT], attributes);
-  return (p->transposed ? library.dnnl_deconvolution_forward_primitive_desc_create
-                        : library.dnnl_convolution_forward_primitive_desc_create)(
-      choice, engine, dnnl_forward_inference,
-      p->transposed ? dnnl_deconvolution_direct : dnnl_convolution_direct, layouts[X], layouts[WEIGHTS],
+  return library.dnnl_convolution_forward_primitive_desc_create(
+      choice, engine, dnnl_forward_inference, dnnl_convolution_direct, layouts[X], layouts[WEIGHTS],
       layouts[BIAS], layouts[RESULT], p->stride, p->gaps, p->pad_before, p->pad_after, attributes);
 }
 #else
@@ -146,10 +143,8 @@ static dnnl_status_t choose(dnnl_primitive_desc_t *choice, const OnednnProblem *
   dnnl_status_t status = !p->convolves
                              ? library.dnnl_matmul_desc_init(&operation.matmul, layouts[X], layouts[WEIGHTS],
                                                              NULL, layouts[RESULT])
-                             : (p->transposed ? library.dnnl_dilated_deconvolution_forward_desc_init
-                                              : library.dnnl_dilated_convolution_forward_desc_init)(
-                                   &operation.convolution, dnnl_forward_inference,
-                                   p->transposed ? dnnl_deconvolution_direct : dnnl_convolution_direct,
+                             : library.dnnl_dilated_convolution_forward_desc_init(
+                                   &operation.convolution, dnnl_forward_inference, dnnl_convolution_direct,
                                    layouts[X], layouts[WEIGHTS], layouts[BIAS], layouts[RESULT], p->stride,
                                    p->gaps, p->pad_before, p->pad_after);
   return status ? status : library.dnnl_primitive_desc_create(choice, &operation, attributes, engine, NULL);

@@ -15,7 +15,7 @@ typedef struct OnednnTensor {
 } OnednnTensor;
 
 typedef struct OnednnProblem {
-  bool convolves, transposed; /* else it multiplies matrices */
+  bool convolves; /* else it multiplies matrices */
   OnednnTensor x, weights, bias, result;
   OnednnDims stride, gaps, pad_before, pad_after;
   bool accumulates; /* onto what the result holds */

@@ -2,3 +2,4 @@
 file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.c)
 set_source_files_properties(${cpu_sources} PROPERTIES
   COMPILE_OPTIONS "$<$<CONFIG:Release>:-O3>;-fno-math-errno;-fno-trapping-math;-fno-strict-aliasing")
+set_property(SOURCE src/cpu/scalar.c APPEND PROPERTY COMPILE_OPTIONS -funroll-loops)

@@ -150,8 +150,8 @@ static void run_main(CpuRunner *runner) {
   for (int slot = 0; slot < runner->program->values.count; slot++) runner->slots[slot].buffer = NULL;
   pool_reset(runner->pool);
   /* A failed check names its own node. */
-  if (!runner->current) rethrow(&attempt);
-  rethrow_within(&attempt, "node %s", runner->current->node->origin);
+  if (runner->current) rethrow_within(&attempt, "node %s", runner->current->node->origin);
+  rethrow(&attempt);
 }
 
 void cpu_run(CpuRunner *runner, DimValues *sizes, const void *const *inputs, void *const *outputs) {

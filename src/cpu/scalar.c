@@ -99,6 +99,11 @@ static const ScalarLoop signed_loops[SCALAR_OP_COUNT] = {SIGNED_ARITHMETIC(SIGNE
 LOGIC(LOGIC_LOOP)
 static const ScalarLoop logic_loops[SCALAR_OP_COUNT] = {LOGIC(LOGIC_ROW)};
 
+DEFINE_LOOP(VECTORISED, int8_to_float, int8_t, float, x)
+DEFINE_LOOP(VECTORISED, uint8_to_float, uint8_t, float, x)
+DEFINE_LOOP(VECTORISED, float_to_int8, float, int8_t, (int32_t)at_most(at_least(x == x ? x : 0, INT8_MIN), INT8_MAX))
+DEFINE_LOOP(VECTORISED, float_to_uint8, float, uint8_t, (int32_t)at_most(x > 0 ? x : 0, UINT8_MAX))
+
 #define DEFINE_SELECT(bits)                                                                                  \
   VECTORISED static void select_##bits(void *out, const void *a, const void *b, const void *c, int64_t count) { \
     _Pragma("omp simd") for (int64_t i = 0; i < count; i++) {                                                \
@@ -131,6 +136,22 @@ ScalarKernel scalar_kernel(ScalarOp op, kiln_type type, bool exact) {
   bool compares = op == SCALAR_EQUAL || op == SCALAR_LESS || op == SCALAR_LESS_EQUAL;
   return (ScalarKernel){loop, wide, compares ? KILN_BOOL : wide};
 }
+
+ScalarLoop conversion_loop(kiln_type to, kiln_type from) {
+  if (to == KILN_FLOAT32)
+    return from == KILN_INT8 ? int8_to_float : from == KILN_UINT8 ? uint8_to_float : NULL;
+  if (from == KILN_FLOAT32) return to == KILN_INT8 ? float_to_int8 : to == KILN_UINT8 ? float_to_uint8 : NULL;
+  return NULL;
+}
+
+VECTORISED static void apply_ramp(float *out, const float *x, Ramp ramp, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; i++)
+    out[i] = at_most(at_least((x[i] + ramp.term) * ramp.factor, ramp.lowest), ramp.highest);
+}
+
+/* A cloned function would be exported whatever its visibility. */
+void ramp_loop(float *out, const float *x, Ramp ramp, int64_t count) { apply_ramp(out, x, ramp, count); }
 
 ScalarOp combiner_scalar_op(Combiner combiner) {
   static const ScalarOp ops[] = {[COMBINE_SUM] = SCALAR_ADD,

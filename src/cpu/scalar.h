@@ -15,4 +15,13 @@ typedef struct ScalarKernel {
  * where the other approximates to a few units in the last place. */
 ScalarKernel scalar_kernel(ScalarOp op, kiln_type type, bool exact);
 
+/* A quicker type_convert for the pairs of types that quantised models use; NULL for others. */
+ScalarLoop conversion_loop(kiln_type to, kiln_type from);
+
+/* Up to four FP32 operations with constants, in one pass: min(max((x + term) * factor, lowest), highest). */
+typedef struct Ramp {
+  float term, factor, lowest, highest;
+} Ramp;
+void ramp_loop(float *out, const float *x, Ramp ramp, int64_t count);
+
 ScalarOp combiner_scalar_op(Combiner combiner);

@@ -35,6 +35,7 @@ static bool node_folds(const Search *search, const Node *node) {
     if (!search->foldable[(*input)->id]) return false;
     sources += elements(*input);
   }
+  if (node->op == OP_PAD) sources *= MOST_PADDED_GROWTH;
   return elements(node_output(node)) <= min_of(SMALL + sources, search->largest);
 }
 
@@ -48,7 +49,7 @@ static void mark_results(const Search *search, const Graph *graph) {
 static bool *search_foldable(Arena *arena, const Graph *graph, bool small_only) {
   Search search = {NEW(arena, bool, graph_value_count(graph)), SMALL};
   int64_t total = mark_constants(search.foldable, graph);
-  if (!small_only) search.largest += total;
+  if (!small_only) search.largest += total * MOST_PADDED_GROWTH;
   mark_results(&search, graph);
   return search.foldable;
 }

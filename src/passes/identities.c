@@ -1,6 +1,8 @@
 /* Removes maps that change nothing, and spells small powers as products. */
 #include "passes/simplify.h"
 
+#include <math.h>
+
 static bool operand_is(const Node *node, int index, double wanted) {
   double number;
   return value_is_scalar(node_input(node, index), &number) && number == wanted;
@@ -31,10 +33,20 @@ static Value *power_as_product(const Node *node) {
   return without_neutral(node, 1, false);
 }
 
+/* As a quantiser's value is after its zero point has been added. */
+static bool is_whole(const Value *x) {
+  const Node *node = x->producer;
+  double term;
+  if (node_is_map(node, SCALAR_ADD) && value_is_scalar(node_input(node, 1), &term) && term == floor(term))
+    node = node_input(node, 0)->producer;
+  return node_is_map(node, SCALAR_ROUND);
+}
+
 static Value *equivalent(const Node *node) {
   switch (node->scalar) {
   case SCALAR_COPY: return node_input(node, 0);
   case SCALAR_CAST: return before_widening(node);
+  case SCALAR_ROUND: return is_whole(node_input(node, 0)) ? node_input(node, 0) : NULL;
   case SCALAR_ADD: return without_neutral(node, 0, true);
   case SCALAR_SUB: return without_neutral(node, 0, false);
   case SCALAR_MUL: return without_neutral(node, 1, true);

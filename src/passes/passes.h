@@ -5,7 +5,8 @@
 
 /* Every pass that serves all devices and changes results by rounding at most: constants are computed; scales
  * and shifts (batch normalisation) fold into the convolution or product before them, leaving one added bias;
- * zero padding folds into convolutions; chains of views merge; repeated nodes merge. */
+ * zero padding folds into convolutions; transposed convolutions become ordinary ones; chains of views merge;
+ * repeated nodes merge. */
 void pass_simplify(Graph *graph);
 
 /* Stores the tensors around convolutions and matrix products as `type`. Ports and constants keep theirs. */

@@ -9,6 +9,7 @@ void pass_simplify(Graph *graph) {
   pass_merge_views(graph);
   pass_fold_padding(graph);
   pass_fold_affine(graph);
+  pass_split_transposed(graph);
   pass_drop_identities(graph);
   /* Weights come last, so that one that is dequantised, transposed and scaled is still copied only once. */
   pass_fold_constants(graph);

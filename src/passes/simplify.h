@@ -3,6 +3,9 @@
 
 #include "ir/ops.h"
 
+/* Padding that makes a constant up to this many times larger is still folded. */
+enum { MOST_PADDED_GROWTH = 4 };
+
 /* By value id: whether the value is a constant, or can become one that is not much larger than its sources.
  */
 const bool *find_foldable(Arena *arena, const Graph *graph);
@@ -15,4 +18,5 @@ void pass_drop_identities(Graph *graph);
 void pass_merge_views(Graph *graph);
 void pass_fold_padding(Graph *graph);
 void pass_fold_affine(Graph *graph);
+void pass_split_transposed(Graph *graph);
 void pass_merge_repeats(Graph *graph);
