@@ -153,6 +153,7 @@ SEVERAL_TACTICS = [
         marks=slow,
     ),
     case("deep product", lambda g, a, b: g.Gemm(a, b, transA=1), [700, 20], [700, 24], marks=slow),
+    case("one pixel", lambda g, x: g.Sigmoid(g.conv(x, 72, 22, 1)), [2, 72, 1, 1], marks=slow),
     case("few rows", lambda g, x: g.Relu(g.linear(x, 130, 20)), [3, 130], marks=slow),
     case("one row", lambda g, x: g.MatMul(x, g.weight(2100, 12)), [1, 2100], marks=slow),
     case("long sum", lambda g, x: g.Sqrt(g.ReduceSumSquare(x)), [40003]),
@@ -251,3 +252,15 @@ def test_half_precision_stays_close(check):
     x = g.Mul(x, g.Sigmoid(g.conv(g.GlobalAveragePool(x), 20, 20, 1)))
     g.output(g.Tanh(g.conv(g.AveragePool(x, kernel_shape=[2, 2]), 20, 3, 3)))
     check(g, precision="fp16", tolerance=5e-3)
+
+
+def test_indices_past_32_bits(gpu, real_gpu):
+    if not real_gpu:
+        pytest.skip("five billion elements are too many for the emulator")
+    g = Graph(18)
+    sums = g.output(g.Add(g.input("a", [96000, 1], np.uint8), g.input("b", [1, 48000], np.uint8)), "sums")
+    g.output(g.ReduceMax(g.Transpose(sums), [0]), "largest")
+    feeds = g.feeds()
+    results = tensorkiln.build(g.bytes(), device=gpu, search="heuristic").run(feeds)
+    assert_close(results["sums"][::-1000], feeds["a"][::-1000] + feeds["b"])
+    assert_close(results["largest"], feeds["a"].T + feeds["b"].max())

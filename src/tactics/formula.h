@@ -40,6 +40,10 @@ const char *formula_guarded(Formula *formula);
 
 /* ---- Code of a family's own ---- */
 
+/* Has the next formula_take call wait_for_inputs(), as late as it can: after indices have been computed and
+ * constants have been asked for, which costs registers. Call it first. */
+void formula_wait_late(Formula *formula);
+
 /* A variable, or an earlier one with the same expression, which must have no effects. */
 const char *formula_let(Formula *formula, kiln_type type, const char *format, ...) PRINTF_LIKE(3);
 /* A statement, after all so far but the stores. */

@@ -23,7 +23,8 @@ typedef ARRAY(Statement) Statements;
 
 /* What lasts until the statements are taken. */
 typedef struct Scope {
-  Statements done;
+  bool waits, looks_ahead; /* see formula_wait_late; nothing looks ahead of an index that depends on data */
+  Statements before_wait, done;
   Statements early, late; /* since the last barrier: indices and loads, and arithmetic on values */
   ARRAY(Transfer *) stores;
   Reads reads;

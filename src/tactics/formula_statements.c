@@ -28,8 +28,14 @@ static const char *let(Formula *formula, Statements *list, const char *type, con
   return *name;
 }
 
+void formula_wait_late(Formula *formula) { formula->scope.waits = formula->scope.looks_ahead = true; }
+
+static Statements *earliest_list(Formula *formula, bool needs_inputs) {
+  return formula->scope.looks_ahead && !needs_inputs ? &formula->scope.before_wait : &formula->scope.early;
+}
+
 const char *formula_let_early(Formula *formula, const char *type, const char *expression) {
-  return let(formula, &formula->scope.early, type, expression);
+  return let(formula, earliest_list(formula, false), type, expression);
 }
 
 const char *formula_let(Formula *formula, kiln_type type, const char *format, ...) {
@@ -64,6 +70,7 @@ Dim formula_computed_index(Formula *formula, const char *text, Dim extent) {
   const char *name =
       let(formula, &formula->scope.late, type, arena_format(formula->arena, "(%s)%s", type, text));
   if (formula->variable_count != count_before) barrier(formula);
+  formula->scope.looks_ahead = false;
   return dim_index(formula->dims, name, dim_settle(extent));
 }
 
@@ -96,7 +103,9 @@ const char *formula_read(Formula *formula, Address start, kiln_type type, Dim of
   Transfer *load = transfer(formula, start, type, offset, READ);
   if (!load->text) {
     load->text = formula_new_name(formula);
-    PUSH(formula->arena, formula->scope.early, (Statement){.fetch = load});
+    const Memory *memory = &formula->launch->recipe->memories.items[start.buffer];
+    Statements *list = earliest_list(formula, !memory->packed && !(memory->owner && memory->owner->data));
+    PUSH(formula->arena, *list, (Statement){.fetch = load});
     PUSH(formula->arena, formula->scope.late, (Statement){.extract = load});
     PUSH(formula->arena, formula->scope.reads, (Read){type, load->offset});
   }
@@ -204,19 +213,25 @@ static void write_transfer(Formula *formula, Text *code, Transfer *one, Access a
   text_format(code, ");\n");
 }
 
+static void write_statements(Formula *formula, Text *code, const Statements *statements) {
+  EACH(statement, *statements) {
+    const Transfer *load = statement->extract;
+    if (statement->text)
+      text_format(code, "  %s\n", statement->text);
+    else if (statement->fetch)
+      write_transfer(formula, code, statement->fetch, READ);
+    else
+      text_format(code, "  const %s %s = %s[%d]%s;\n", device_type(type_computed_in(load->type)), load->text,
+                  load->vector, load->lane, load->type == KILN_BOOL ? " != 0" : "");
+  }
+}
+
 const char *formula_take(Formula *formula) {
   barrier(formula);
   Text code = {.arena = formula->arena};
-  EACH(statement, formula->scope.done) {
-    const Transfer *load = statement->extract;
-    if (statement->text)
-      text_format(&code, "  %s\n", statement->text);
-    else if (statement->fetch)
-      write_transfer(formula, &code, statement->fetch, READ);
-    else
-      text_format(&code, "  const %s %s = %s[%d]%s;\n", device_type(type_computed_in(load->type)), load->text,
-                  load->vector, load->lane, load->type == KILN_BOOL ? " != 0" : "");
-  }
+  write_statements(formula, &code, &formula->scope.before_wait);
+  if (formula->scope.waits) text_format(&code, "  wait_for_inputs();\n");
+  write_statements(formula, &code, &formula->scope.done);
   EACH(store, formula->scope.stores) write_transfer(formula, &code, *store, WRITE);
   formula->scope = scope_create(formula->arena);
   return text_string(&code);

@@ -60,6 +60,11 @@ Kernel kernel_begin_body(const Site *site, Recipe *recipe, Dim blocks, int threa
   kernel.thread = kernel_parameter(&kernel, "thread", dim_of(threads));
   kernel_scope(&kernel, "#include \"general/combine.cuh\"\nFN void body(const Params &p%s) {",
                kernel.parameters.chars);
+  /* A small launch is all latency, and its constants can load while the kernel before it runs. */
+  if (dim_optimum(blocks) * threads < busy_threads(site) && threads <= 256)
+    formula_wait_late(kernel.formula);
+  else
+    formula_line(kernel.formula, "wait_for_inputs();");
   return kernel;
 }
 

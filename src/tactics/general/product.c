@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { DEPTH_STEP = 16, QUAD = 4, OFFERED = 3, MAX_SPLITS = 16 };
+enum { DEPTH_STEP = 16, QUAD = 4, OFFERED = 3, MAX_SPLITS = 16, SLIM = 16, THIN = 4 };
 
 /* A result's index on an axis is row * batch.dims + batch; on the column axis, batch * columns + column. */
 typedef struct Matrices {
@@ -48,14 +48,19 @@ static Matrices matrices_of(const Node *node) {
   return m;
 }
 
-static int64_t narrower_side(const Node *node) {
+bool product_has_few_rows(const Node *node) {
   const Matrices m = matrices_of(node);
-  return node->op == OP_CONV ? dim_optimum(m.columns)
-                             : min_of(dim_optimum(m.columns), dim_optimum(shape_elements(&m.rows)));
+  return dim_optimum(shape_elements(&m.rows)) <= SLIM;
 }
 
-bool product_is_thin(const Node *node) { return narrower_side(node) <= 4; }
-bool product_is_slim(const Node *node) { return narrower_side(node) <= 16; }
+bool product_is_slim(const Node *node) {
+  return dim_optimum(matrices_of(node).columns) <= SLIM || product_has_few_rows(node);
+}
+
+/* Whether tiles would be almost empty. */
+static bool is_thin(const Matrices *m) {
+  return min_of(dim_optimum(m->columns), dim_optimum(shape_elements(&m->rows))) <= THIN;
+}
 
 /* Returns the condition that the result has this element, given that the matrices do. */
 static Dim result_index(const Node *node, const Matrices *m, Dim batch, Dim row, Dim column, Dim *index) {
@@ -116,8 +121,9 @@ static void offer_tiling(const Site *site, Tactics *tactics, const Tiling *tilin
 
 static void propose(const Site *site, Tactics *tactics) {
   const Node *node = site->units->anchor;
-  if (!node || !is_product(node) || product_is_thin(node)) return;
+  if (!node || !is_product(node)) return;
   const Matrices m = matrices_of(node);
+  if (is_thin(&m)) return;
   Tiling best[COUNT_OF(tilings)] = {0}, unsplit = {.seconds = INFINITY};
   int count = 0;
   for (int k = 0; k < COUNT_OF(tilings); k++) {

@@ -24,7 +24,6 @@ Nodes reductions_of(const Site *site);
 
 void reduce_propose(const Site *site, Tactics *tactics);
 
-/* Whether a product is too thin for tiles in shared memory. */
-bool product_is_thin(const Node *node);
-/* Whether it has so few rows or columns that either form may win. */
+/* Whether a product has so few rows, or rows or columns, that it may do better without shared tiles. */
+bool product_has_few_rows(const Node *node);
 bool product_is_slim(const Node *node);

@@ -48,9 +48,8 @@ static ReducePlan lay_out(const Site *site, bool large_tiles) {
   ReducePlan plan = {.kept = space_create(kept, kept_strides), .depth = space_create(&depth, depth_strides)};
   plan.by_rows = shortest_stride(main->strides, kept->rank + depth.rank) >= kept->rank;
   if (slides) {
-    const int64_t unmerged[MAX_RANK] = {[0] = -1, [1] = -1, [2] = -1, [3] = -1, [4] = -1};
     if (plan.kept.run_count && plan.kept.runs->axes[0] == 1)
-      space_vectorise(&plan.kept, 0, width, unmerged, 0);
+      space_vectorise(&plan.kept, 0, width, NULL, NO_AXIS);
     if (anchor->op == OP_CONV && depth_strides[depth.rank - 1] == 1)
       space_tile(&plan.depth, depth.rank - 1, 4);
     if (large_tiles) space_tile(&plan.kept, kept->rank - 1, MAX_KEPT_LANES / width > 7 ? 7 : 4);
@@ -131,8 +130,9 @@ static void offer_plan(const Site *site, Tactics *tactics, ReducePlan plan, int6
 void reduce_propose(const Site *site, Tactics *tactics) {
   const Node *anchor = site->units->anchor;
   if (!anchor || (is_product(anchor) && !product_is_slim(anchor))) return;
-  if (anchor->op == OP_REDUCE || anchor->op == OP_MATMUL) {
-    const ReducePlan plan = lay_out(site, true);
+  if (anchor->op == OP_REDUCE || anchor->op == OP_MATMUL ||
+      (anchor->op == OP_CONV && product_has_few_rows(anchor))) {
+    const ReducePlan plan = lay_out(site, false);
     const double efficiency = anchor->op == OP_REDUCE ? 0.8 : 0.4;
     offer_plan(site, tactics, plan, 4, efficiency);
     offer_plan(site, tactics, plan, 1, efficiency * 0.95);

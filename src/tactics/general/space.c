@@ -49,7 +49,7 @@ static bool grow_run(Space *space, int at, const int64_t *strides, int spared) {
 void space_vectorise(Space *space, int at, int width, const int64_t *strides, int spared) {
   if (at >= space->run_count) return;
   Run *run = &space->runs[at];
-  while (!dim_divisible(run->extent, width) && grow_run(space, at, strides, spared)) continue;
+  while (strides && !dim_divisible(run->extent, width) && grow_run(space, at, strides, spared)) continue;
   if (dim_is_constant(run->extent) && run->extent.offset <= SHORT_AXIS && run->extent.offset % width)
     run->tile = (int)run->extent.offset;
   else

@@ -31,7 +31,7 @@ typedef ARRAY(Stream) Streams;
 /* One run for each axis that is not 1, from the shortest stride to the longest, then those without. */
 Space space_create(const Shape *shape, const int64_t *strides);
 /* Tiles a run by up to `width`, a power of two. It grows by the axes that follow it in memory, but for
- * `spared`, until that divides it. */
+ * `spared`, until that divides it; without strides it does not grow. */
 void space_vectorise(Space *space, int run, int width, const int64_t *strides, int spared);
 /* Tiles the axis by its largest divisor up to `most`, unless it is tiled already. */
 void space_tile(Space *space, int axis, int most);
