@@ -1,0 +1,29 @@
+"""A small ResNet, from ONNX through an engine file to results at several batch sizes."""
+
+import json
+
+import pytest
+import tensorkiln
+from support import assert_close, reference, small_resnet
+
+
+def check_resnet(folder, batches, search="heuristic"):
+    """Returns the engine's description."""
+    graph = small_resnet(size=32, width=32)
+    shapes = {"input": [(batch, 3, 32, 32) for batch in (min(batches), max(batches), max(batches))]}
+    built = tensorkiln.build(graph.bytes(), device="cuda", precision="fp16", search=search, shapes=shapes)
+    built.save(folder / "resnet.engine")
+    engine = tensorkiln.load(folder / "resnet.engine")
+    for batch in batches:
+        feeds = graph.feeds(seed=batch, batch=batch)
+        assert_close(engine.run(feeds), reference(graph, feeds), 4e-3)
+    return engine.describe()
+
+
+def test_resnet_is_built_saved_and_loaded(gpu, tmp_path):
+    assert "wgmma" in json.dumps(check_resnet(tmp_path, (1, 2, 3, 9, 16, 1)))
+
+
+@pytest.mark.slow
+def test_tuned_resnet(gpu, tmp_path):
+    assert "wgmma" in json.dumps(check_resnet(tmp_path, (2, 3), "timed"))
