@@ -1,1 +1,7 @@
-"""Benchmarks: `python -m bench.table` and `python -m bench.resnet50_report`."""
+"""Benchmarks, run from the repository's root: see docs/benchmarks.md."""
+
+import sys
+from pathlib import Path
+
+# They measure this checkout, whatever is installed.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))

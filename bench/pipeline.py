@@ -4,13 +4,14 @@ import ctypes
 import statistics
 import time
 from collections.abc import Callable
-from ctypes import byref, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tensorkiln._image_library import Class, Image, ImageTensor, Ranking, image_library
 
-from .command import BUILD, Arrays, BenchError
+from .command import Arrays
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SIDE, RESIZED, CLASSES, TOP = 224, 256, 1000, 3
@@ -19,49 +20,12 @@ KILN_RGB = KILN_FLOAT32 = 1
 Classify = Callable[[], list[int]]
 
 
-def structure(**fields: Any) -> Any:
-    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
-
-
-# As in kiln_image.h.
-Image = structure(
-    data=c_void_p,
-    pitch=c_size_t,
-    width=c_int,
-    height=c_int,
-    format=c_int,
-    is_float=c_bool,
-    on_device=c_bool,
-    chroma=c_void_p,
-)
-Preprocessing = structure(
-    scale=c_float,
-    mean=c_float * 3,
-    std=c_float * 3,
-    bgr=c_bool,
-    width=c_int,
-    height=c_int,
-    fit=c_int,
-    filter=c_int,
-    crop_fraction=c_float,
-    pad_value=c_float,
-)
-Tensor = structure(
-    data=c_void_p, type=c_int, count=c_int, channels=c_int, height=c_int, width=c_int, channels_last=c_bool
-)
-Ranking = structure(top=c_int, threshold=c_float, softmax=c_int)
-Class = structure(index=c_int, confidence=c_float)
-
-
 def our_classifier(engine_path: Path, pixels: np.ndarray, device: str) -> Classify:
     """Through the C API, one call for each stage. What it creates lasts as long as the process."""
-    library = ctypes.CDLL(str(BUILD / "libkiln.so"))
-    library.kiln_last_error.restype = c_char_p
-    library.kiln_preprocessing_defaults.restype = Preprocessing
+    library = image_library()
 
     def call(function: str, *arguments: Any) -> None:
-        if getattr(library, f"kiln_{function}")(*arguments):
-            raise BenchError(library.kiln_last_error().decode())
+        getattr(library, f"kiln_{function}")(*arguments)
 
     def create(function: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()
@@ -77,7 +41,7 @@ def our_classifier(engine_path: Path, pixels: np.ndarray, device: str) -> Classi
     for name in (b"input", b"output"):
         call("context_bind", context, name, memory[name], c_size_t(sizes[name]))
     image = Image(data=pixels.ctypes.data, width=pixels.shape[1], height=pixels.shape[0], format=KILN_RGB)
-    tensor = Tensor(memory[b"input"], KILN_FLOAT32, 1, 3, SIDE, SIDE)
+    tensor = ImageTensor(memory[b"input"], KILN_FLOAT32, 1, 3, SIDE, SIDE)
     recipe, ranking = library.kiln_preprocessing_defaults(), Ranking(top=TOP)
 
     def classify() -> list[int]:

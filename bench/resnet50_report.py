@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -18,6 +19,7 @@ import onnx
 import onnxruntime
 import safetensors.numpy
 from PIL import Image, ImageOps
+from tensorkiln import KilnError
 
 from scripts.resnet50 import resnet50
 
@@ -154,9 +156,10 @@ class Report:
             shown = order[: max(3, int((expected > 0.005).sum()))]
             ours = {p: self.classify(p, self.photo, "--top=20", *flags)[0] for p in PRECISIONS}
             print(f"\n{title}, confidence in percent from `{' '.join(['kiln classify', *flags])}`:")
+            columns: list[Any] = [expected, *ours.values()]
             print_table(
                 ["Class", "Index", "ONNX Runtime", "FP32", "FP16"],
-                ([labels[i], i, *(f"{100 * c[i]:.3f}" for c in (expected, *ours.values()))] for i in shown),
+                ([labels[i], i, *(f"{100 * c[i]:.3f}" for c in columns)] for i in shown),
             )
             peer = np.abs(self.torch_probabilities(tensor) - expected).max()
             inputs = input_flags({"input": tensor}, self.folder)
@@ -305,7 +308,7 @@ def main() -> int:
             start = time.perf_counter()
             try:
                 section(report)
-            except BenchError as error:
+            except (BenchError, KilnError) as error:
                 report.verdict(False, str(error))
             print(f"({name} took {time.perf_counter() - start:.1f} s)", file=sys.stderr, flush=True)
     return int(report.missed > 0)

@@ -123,6 +123,8 @@ static void verify_case(Verifier *verifier, const char *model, const char *data_
   const char *failure = try_task(run_case, &test);
   if (failure && verifier->fault_shown)
     printf("      %s\n", safe(failure));
+  else if (failure && !data_set && !strncmp(failure, model, strlen(model)))
+    printf("FAIL  %s\n", safe(failure));
   else if (failure)
     printf("FAIL  %s: %s\n", case_name(&test), safe(failure));
   fflush(stdout);
@@ -185,6 +187,7 @@ static int verify(int argc, char **argv) {
   if (verifier.engine_path && paths.count > 1) wrong_call("--engine goes with one model or case");
   for (int i = 0; i < paths.count; i++) verify_path(&verifier, paths.items[i]);
   printf("%d passed, %d failed\n", verifier.passed, verifier.failed);
+  fflush(stdout);
   if (verifier.failed)
     say(KILN_LOG_ERROR, "%d of %d failed", verifier.failed, verifier.passed + verifier.failed);
   return verifier.failed ? EXIT_FAILURE : EXIT_SUCCESS;

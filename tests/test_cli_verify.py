@@ -102,6 +102,16 @@ def test_the_first_tensor_that_goes_wrong_is_named(kiln, gpu, tmp_path):
     assert "m.onnx: 'y' has" in stdout and "first to go wrong: 'later' has" in stdout
 
 
+def test_a_fault_that_exposure_cures_is_found_too(kiln, gpu, tmp_path):
+    """Only as an inner tensor is the second product stored in FP16, where it overflows."""
+    g = Graph()
+    x = g.MatMul(g.input("x", [8, 64]), g.weight(64, 64, scale=10))
+    x = g.MatMul(x, g.weight(64, 64, scale=1000), outputs=["large"])
+    g.output(g.Mul(g.Sub(x, g.ReduceMean(x, axes=[1])), 1e-3), "y")
+    flags = ["--device", gpu, "--search", "heuristic", "--precision", "fp16"]
+    assert "once 'large' is an output" in kiln("verify", g.save(tmp_path / "m.onnx"), *flags, status=1).stdout
+
+
 def test_an_engine_is_held_to_the_model(kiln, tmp_path):
     right, other = (
         small_resnet(size=16, blocks=(1,), seed=seed).save(tmp_path / f"{seed}.onnx") for seed in (0, 1)
