@@ -58,7 +58,8 @@ static void profile(kiln_context *context, Arena *scratch, json_t *report) {
   json_t *steps = report_add(report, "steps", json_array());
   for (int i = 0; i < count; i++) {
     const CpuStep step = cpu_step(program, i);
-    report_add(report_step(steps, step.nodes, step.tactic), "ms", json_real(least[i] * 1e3));
+    json_t *entry = report_step(steps, step.nodes, step.tactic);
+    report_add(entry, "ms", json_real(least[i] * 1e3));
     total += least[i];
   }
   report_add(report, "total_ms", json_real(total * 1e3));
@@ -66,8 +67,8 @@ static void profile(kiln_context *context, Arena *scratch, json_t *report) {
 
 static void describe(const kiln_engine *engine, Arena *scratch, json_t *report) {
   json_t *buckets = report_add(report, "buckets", json_array());
-  json_t *steps =
-      report_add(report_bucket(scratch, buckets, engine->signature.dims, NULL), "steps", json_array());
+  json_t *bucket = report_bucket(scratch, buckets, engine->signature.dims, NULL);
+  json_t *steps = report_add(bucket, "steps", json_array());
   for (int i = 0; i < cpu_step_count(engine->state); i++) {
     const CpuStep step = cpu_step(engine->state, i);
     report_string(report_step(steps, step.nodes, step.tactic), "kind", "cpu");

@@ -10,7 +10,8 @@ json_t *report_create(Arena *arena, const kiln_engine *engine);
 /* The caller frees it. */
 char *report_text(const json_t *report);
 
-/* Adds to an object, or with a NULL key to an array. Returns `value`. */
+/* Adds to an object, or with a NULL key to an array. Returns `value`. Never make `parent` in the same
+ * expression: if that failed, nothing would own `value`. */
 json_t *report_add(json_t *parent, const char *key, json_t *value);
 void report_string(json_t *parent, const char *key, const char *string);
 /* A number if it is constant, else its formula. */
