@@ -1,0 +1,114 @@
+"""The real NVRTC compiles a sample of each family's kernels with no spills and no serialised wgmma.
+
+The emulator stands in for the card while engines are planned, and saves the sources. Nothing is run.
+"""
+
+import os
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import tensorkiln
+from emulator.harness import KERNELS, compile_kernel
+from support import Graph, small_resnet
+
+pytest_plugins = ["emulator.fixtures"]
+
+NVRTC = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "lib64" / "libnvrtc.so"
+WHOLE_SOURCES = ("image", "tuning")  # folders whose kernels need nothing generated
+
+
+def complaints(source):
+    log = compile_kernel(source, "--ptxas-options=-v", "--no-cache", library=str(NVRTC))[1]
+    assert "bytes spill stores" in log, f"the assembler gave no report:\n{log}"
+    return re.findall(r".*(?:\b[1-9]\d* bytes spill|serialized|warpgroup.wait is injected).*", log)
+
+
+@pytest.fixture(autouse=True)
+def real_nvrtc():
+    if not NVRTC.exists():
+        pytest.skip(f"{NVRTC} is absent; CUDA_HOME names the toolkit")
+
+
+PRELUDE = '#include "base.cuh"\n#include "ptx/wgmma.cuh"\nstruct Params { float *x; u64 a; int n; };\n'
+
+
+def test_spills_are_noticed():
+    body = """KERNEL(1024, 2) {
+      float held[96];
+      _Pragma("unroll") for (int i = 0; i < 96; i++) held[i] = p.x[i * p.n + threadIdx.x];
+      sync_block();
+      _Pragma("unroll") for (int i = 0; i < 96; i++) p.x[i * p.n + threadIdx.x + 1] = held[i];
+    }"""
+    assert "spill" in complaints(PRELUDE + body)[0]
+
+
+def test_serialised_products_are_noticed():
+    body = """KERNEL(128, 1) {
+      float d[8] = {};
+      mma_fence();
+      for (int k = 0; k < p.n; k++) { mma(d, p.a, p.a + k); d[0] += p.x[k]; mma(d, p.a, p.a); mma_commit(); }
+      mma_wait<0>();
+      p.x[threadIdx.x] = d[1];
+    }"""
+    assert any("serialized" in line for line in complaints(PRELUDE + body))
+
+
+class EnoughError(Exception):
+    pass
+
+
+def stop_before_timing(stage, done, total):
+    if stage == "timing":
+        raise EnoughError
+
+
+def other_operators():
+    g = Graph()
+    x = g.input("input", ["batch", 64, 28, 28])
+    y = g.conv(g.Sigmoid(x), 64, 64, 3, group=64, pads=[1] * 4)
+    y = g.Softmax(g.Transpose(g.AveragePool(y, kernel_shape=[2, 2]), perm=[0, 2, 3, 1]))
+    g.output(g.TopK(g.CumSum(g.MatMul(y, g.Transpose(y, perm=[0, 1, 3, 2])), 3), [5], outputs=2)[0])
+    g.output(g.TopK(g.Flatten(x), [3000], outputs=2)[0])
+    g.output(
+        g.NonMaxSuppression(g.input("boxes", [1, 2000, 4]), g.input("scores", [1, 3, 2000]), [100], [0.5])
+    )
+    return g
+
+
+def sources_by_file(folder, search):
+    """What the builder compiles for layers of real sizes, by the file that holds the kernel."""
+    resnet = small_resnet(size=224, width=64, blocks=(2, 2, 1), classes=1000)
+    builds = [(resnet, "fp16", 1), (resnet, "fp16", 64), (resnet, "fp32", 8), (other_operators(), "fp16", 8)]
+    for graph, precision, batch in builds:
+        shapes = {"input": [batch, *graph.inputs["input"][0][1:]]}
+        options = {"precision": precision, "search": search, "shapes": shapes, "no_cache": True}
+        with suppress(EnoughError):
+            tensorkiln.build(graph.bytes(), device="cuda", progress=stop_before_timing, **options)
+    sources = defaultdict(list)
+    for path in sorted(folder.glob("*.cu")):
+        sources[re.findall(r'#include "(.*)"', path.read_text())[-1]].append(path)
+    return sources
+
+
+@pytest.mark.parametrize(
+    ("search", "sample"), [("heuristic", 20), pytest.param("timed", 60, marks=pytest.mark.slow)]
+)
+def test_kernels_neither_spill_nor_serialise(emulator, monkeypatch, tmp_path, search, sample):
+    monkeypatch.setenv("KILN_EMULATOR_DUMP", str(tmp_path))
+    monkeypatch.setenv("KILN_EMULATOR_L2_BYTES", str(50 << 20))
+    sources = sources_by_file(tmp_path, search)
+    for file in KERNELS.rglob("*.cu"):
+        name = str(file.relative_to(KERNELS))
+        if file.parent.name in WHOLE_SOURCES:
+            sources[name] = [file]
+        assert sources[name], f"no model here uses {name}: add one"
+    found = [
+        f"{name} ({path}): {line}"
+        for name, paths in sources.items()
+        for path in paths[:sample]
+        for line in complaints(path.read_text())
+    ]
+    assert not found, "\n".join(found)
