@@ -46,7 +46,8 @@ MODELS = {
         }""",
     "loop until the data says stop": """
         main (float[n, 3] x) => (float[n, 3] y, float[?] all) <bool yes = {1}, float most = {200}> {
-            y, all = Loop ("", yes, x) <body = b (int64 i, bool go, float[n, 3] v) => (bool on, float[n, 3] w, float top) {
+            y, all = Loop ("", yes, x) <
+                body = b (int64 i, bool go, float[n, 3] v) => (bool on, float[n, 3] w, float top) {
                 w = Add (v, v)
                 size = Abs (w)
                 top = ReduceMax <keepdims = 0> (size)
@@ -57,7 +58,8 @@ MODELS = {
         main (float[n, 3] x) => (float[3] y, float[n, 3] all) <int64 zero = {0}, float[3] start = {0, 1, 2}> {
             shape = Shape (x)
             count = Gather (shape, zero)
-            y, all = Loop (count, "", start) <body = b (int64 i, bool go, float[3] v) => (bool on, float[3] w, float[3] u) {
+            y, all = Loop (count, "", start) <
+                body = b (int64 i, bool go, float[3] v) => (bool on, float[3] w, float[3] u) {
                 row = Gather (x, i)
                 w = Add (v, row)
                 u = Neg (w)
@@ -66,7 +68,8 @@ MODELS = {
         }""",
     "loop whose carried value grows": """
         main (float[n, 3] x) => (float[?, 3] y) <int64 three = {3}> {
-            y = Loop (three, "", x) <body = b (int64 i, bool go, float[?, 3] v) => (bool on, float[?, 3] w) {
+            y = Loop (three, "", x) <
+                body = b (int64 i, bool go, float[?, 3] v) => (bool on, float[?, 3] w) {
                 u = Neg (v)
                 w = Concat <axis = 0> (u, x)
                 on = Identity (go)
@@ -74,8 +77,11 @@ MODELS = {
         }""",
     "scan backwards": """
         main (float[n, 3] x) => (float[3] y, float[3, n] all) <float[3] start = {0, 1, 2}> {
-            y, all = Scan (start, x) <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
-                body = b (float[3] v, float[3] row) => (float[3] w, float[3] u) { w = Add (v, row) u = Mul (w, row) }>
+            y, all = Scan (start, x) <num_scan_inputs = 1, scan_input_directions = [1],
+                scan_output_axes = [1], body = b (float[3] v, float[3] row) => (float[3] w, float[3] u) {
+                w = Add (v, row)
+                u = Mul (w, row)
+            }>
         }""",
     "functions with passed and default attributes": """
         main (float[n, 3] x) => (float[n, 3] y) { t = local.Outer <slope = 0.5> (x) y = local.Inner (t) }

@@ -267,7 +267,7 @@ def test_damaged_files_build_or_are_refused():
             build(bytes(damaged), reference=True)
         except tensorkiln.KilnError as error:
             refusals += 1
-            assert "internal error" not in str(error)  # noqa: PT017
+            assert "internal error" not in str(error)
     assert refusals > 50
 
 

@@ -128,21 +128,15 @@ for mode in ("constant", "edge", "reflect", "wrap"):
     operator("Pad", [0, 0, 3, 0, 0, 1, 2, 4], mode=mode)
 operator("Pad", [0, -1, -2, 3, 0, 0, 1, -2], 1.5)
 operator("CenterCropPad", [7, 9], axes=[2, 3])
-case(
-    "pads-computed-as-pytorch-does",
-    lambda g, x: g.Pad(
-        x,
-        g.Reshape(
-            g.Transpose(
-                g.Slice(
-                    g.Reshape(g.Concat([1], g.Mod(size(g, x, 3), [4]), [2, 0], g.ConstantOfShape([4], value=numpy_helper.from_array(np.array([0]))), axis=0), [-1, 2]),
-                    [-1], [-END], [0], [-1],
-                )
-            ),
-            [-1],
-        ),
-    ),
-)  # fmt: skip
+
+
+def pad_as_pytorch_does(g, x):
+    zeros = g.ConstantOfShape([4], value=numpy_helper.from_array(np.array([0])))
+    pairs = g.Reshape(g.Concat([1], g.Mod(size(g, x, 3), [4]), [2, 0], zeros, axis=0), [-1, 2])
+    return g.Pad(x, g.Reshape(g.Transpose(g.Slice(pairs, [-1], [-END], [0], [-1])), [-1]))
+
+
+case("pads-computed-as-pytorch-does", pad_as_pytorch_does)
 operator("Reshape", [0, -1, 2])
 operator("Reshape", [-1, 4], allowzero=1)
 operator("Tile", [2, 1, 3, 1])

@@ -32,7 +32,7 @@ Value *op_transpose(Value *x, const int *order) {
 Value *op_slice(Value *x, int axis, Dim start, Dim count, int64_t step) {
   ASSERT(axis >= 0 && axis < x->shape.rank);
   Shape shape = x->shape;
-  ViewAxis view[MAX_RANK];
+  ViewAxis view[MAX_RANK] = {0};
   for (int k = 0; k < shape.rank; k++) view[k] = (ViewAxis){k, 1, dim_of(0)};
   view[axis] = (ViewAxis){axis, step, start};
   shape.dims[axis] = count;
@@ -50,7 +50,7 @@ Value *op_broadcast(Value *x, const Shape *shape) {
     require_shapes(graph, dim_equal(joined.dims[axis], shape->dims[axis]),
                    "the first shape does not broadcast to the second", &x->shape, shape);
   x = value_align(x, shape, shape->rank);
-  ViewAxis view[MAX_RANK];
+  ViewAxis view[MAX_RANK] = {0};
   for (int axis = 0; axis < shape->rank; axis++)
     view[axis] =
         dim_is(x->shape.dims[axis], 1) ? (ViewAxis){NO_AXIS, 0, dim_of(0)} : (ViewAxis){axis, 1, dim_of(0)};

@@ -64,7 +64,11 @@ static Dim is_zero(Dim a) { return dim_equal(a, dim_of(0)); }
 static Ratio fold_division(ScalarOp op, Ratio a, Ratio b, kiln_type type) {
   if (dim_range(b.top).min < 1) return UNKNOWN;
   if (type_is_float(type)) {
-    if (op == SCALAR_REM || !dim_is_constant(b.top)) return UNKNOWN;
+    if (op == SCALAR_REM) return UNKNOWN;
+    if (!dim_is_constant(b.top)) {
+      Dim multiple = dim_div(a.top, b.top);
+      return dim_same(dim_mul(multiple, b.top), a.top) ? (Ratio){dim_times(multiple, b.bottom), a.bottom, false} : UNKNOWN;
+    }
     return (Ratio){dim_times(a.top, b.bottom), dim_times(b.top, a.bottom).offset, false};
   }
   if (op == SCALAR_REM && dim_range(a.top).min >= 0) return whole(dim_mod(a.top, b.top));

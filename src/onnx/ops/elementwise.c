@@ -60,7 +60,7 @@ static Value *lower_pow(Call *call) {
       (exponent == 2 || exponent == 3 || (exponent == 0.5 && type_is_float(x->type))))
     return op_raise_rank(power(x, exponent), rank_of(y));
   kiln_type type = type_is_float(y->type) && !type_is_float(x->type) ? KILN_FLOAT64 : x->type;
-  return cast(op_binary(SCALAR_POW, cast(x, type), cast(y, type)), x->type);
+  return cast(op_binary(SCALAR_POW, cast(x, type), cast(y, type_computed_in(type))), x->type);
 }
 
 static Value *lower_bit_shift(Call *call) {

@@ -8,12 +8,17 @@ static Value *factor(const Call *call, int index, const char *transposed) {
   return flag_attribute(call, transposed, false) ? swap_last_axes(x) : x;
 }
 
+/* Neither integers nor narrow floats can hold every factor. */
+static Value *scaled(Value *x, double by) {
+  return by == 1 ? x : cast(times(type_is_float(x->type) ? widen(x) : cast(x, KILN_FLOAT64), by), x->type);
+}
+
 Value *lower_gemm(Call *call) {
   Value *y = op_matmul(factor(call, 0, "transA"), factor(call, 1, "transB"));
-  y = times(y, number_attribute(call, "alpha", 1));
+  y = scaled(y, number_attribute(call, "alpha", 1));
   double beta = number_attribute(call, "beta", 1);
   if (!has_operand(call, 2) || beta == 0) return y;
-  Value *sum = add(y, times(operand(call, 2), beta));
+  Value *sum = add(y, scaled(operand(call, 2), beta));
   require_shape(sum, &y->shape, "the product plus C");
   return sum;
 }
