@@ -75,6 +75,15 @@ case(
     ),
 )
 
+
+def upsample_by_computed_scales(g, x):
+    sides = g.Slice(g.Shape(x), [2], [4])
+    target = g.Cast(g.Mul(sides, [2]), to=TensorProto.FLOAT)
+    return g.Resize(x, g.Concat([1.0, 1.0], g.Div(target, g.Cast(sides, to=TensorProto.FLOAT)), axis=0))
+
+
+case("resize-by-computed-scales", upsample_by_computed_scales, opset=10)
+
 # Windows: overhanging, asymmetric and automatic padding.
 for include, ceil in itertools.product([0, 1], [0, 1]):
     operator(
@@ -217,6 +226,16 @@ REGIONS = np.array([[0.5, 1, 9, 4.2], [-2, -3, 3, 30], [2, 2, 2.1, 2]], np.float
 for mode, ratio in itertools.product(["avg", "max"], [0, 2, 3]):
     operator("RoiAlign", REGIONS, [0, 0, 0], output_height=2, output_width=3, mode=mode, sampling_ratio=ratio)
 operator("MaxRoiPool", np.pad(REGIONS, [(0, 0), (1, 0)]), pooled_shape=[2, 3], spatial_scale=0.9)
+for name, mask in [
+    ("flags", np.tri(3, k=-1, dtype=bool)),
+    ("bias", np.where(np.tri(3, k=-1), 0.5, -np.inf).astype(np.float32)),
+]:
+    case(
+        f"query-that-sees-nothing-{name}",
+        lambda g, x, mask=mask: g.Attention(x, x, x, mask),
+        ["n", 2, 3, "w"],
+        23,
+    )
 operator("GroupNormalization", weights(4), weights(4), num_groups=2, opset=21)
 operator("ReduceLogSumExp", [2])
 operator("CumSum", np.array(3), exclusive=1, reverse=1)
@@ -428,6 +447,13 @@ def test_fp16_precision_keeps_large_numbers_wide(name, device):
     g.output(g.MatMul(y, g.weight(16, 16)), "y")
     engine = tensorkiln.build(g.bytes(), device=device, precision="fp16", search="heuristic")
     assert_close(engine.run(g.feeds()), reference(g, g.feeds()), 5e-3)
+
+
+def test_gemm_scales_integers_by_fractions():
+    g = Graph()
+    x = g.input("x", [1, 1], np.int32)
+    g.output(g.Gemm(x, x, x, alpha=0.5, beta=1.5), "y")
+    assert tensorkiln.build(g.bytes(), device="cpu").run({"x": np.array([[4]], np.int32)})["y"] == 14
 
 
 def test_indices_from_data_stay_inside_their_tensor(device):

@@ -45,6 +45,16 @@ static Value *scaled(Value *scores, double scale, Dim size) {
   return op_binary(SCALAR_DIV, scores, op_unary(SCALAR_SQRT, op_size(scores->graph, scores->type, size)));
 }
 
+/* Whether each query sees any key; NULL without a mask. */
+static Value *sees_a_key(const Attention *attention) {
+  Value *seen = attention->allowed, *bias = attention->bias;
+  if (bias) {
+    Value *open = op_unary(SCALAR_NOT, with_number(SCALAR_EQUAL, bias, -INFINITY));
+    seen = seen ? op_binary(SCALAR_AND, seen, open) : open;
+  }
+  return seen ? op_reduce(op_raise_rank(seen, 4), COMBINE_MAX, 1U << 3) : NULL;
+}
+
 Value *composite_attention(Attention *attention) {
   Value *scores = op_matmul(attention->query, op_transpose(attention->key, (const int[]){0, 1, 3, 2}));
   scores->type = type_computed_in(scores->type); /* before scaling, they can be past FP16's range */
@@ -60,6 +70,8 @@ Value *composite_attention(Attention *attention) {
     scores = op_select(attention->allowed, scores, op_scalar(scores->graph, scores->type, -INFINITY));
   attention->scores[STAGE_MASKED] = scores;
   attention->scores[STAGE_WEIGHTS] = scores = composite_softmax(scores, 1U << 3, false);
-  return op_cast(op_matmul(op_cast(scores, attention->value->type), attention->value),
-                 attention->query->type);
+  Value *y = op_matmul(op_cast(scores, attention->value->type), attention->value),
+        *seeing = sees_a_key(attention);
+  if (seeing) y = op_select(seeing, y, op_scalar(y->graph, y->type, 0));
+  return op_cast(y, attention->query->type);
 }

@@ -35,4 +35,6 @@ typedef struct Attention {
   Value *scores[STAGE_COUNT]; /* results */
 } Attention;
 
+/* A query that sees no key, as padding does, gives zeros: NaN would spread to every token of the next layer.
+ */
 Value *composite_attention(Attention *attention);
