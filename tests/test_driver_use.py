@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx.parser
 import pytest
 import tensorkiln
 from emulator.harness import Card, controls
@@ -96,6 +97,38 @@ def test_an_inference_can_be_captured(engine):
         feeds = mixer().feeds(seed=5, batch=4)
         results = bindings.run(feeds, lambda: card.cuGraphLaunch(instance, None))
         assert_close(results, reference(mixer(), feeds))
+
+
+def test_loops_and_branches_launch_singly_and_refuse_capture(gpu):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 17]>
+        collatz (int64 start, int64 limit) => (int64 end, int64[?] path) {
+          go = Constant<value = bool {1}>()
+          end, path = Loop(limit, go, start) <body = step (int64 i, bool c, int64 n)
+                                                     => (bool more, int64 next, int64 seen) {
+            one = Constant<value = int64 {1}>()
+            two = Add(one, one)
+            rest = Mod(n, two)
+            odd = Equal(rest, one)
+            next = If(odd) <
+              then_branch = up () => (int64 a) { d = Mul(n, two) t = Add(d, n) a = Add(t, one) },
+              else_branch = down () => (int64 b) { b = Div(n, two) }>
+            more = Greater(next, one)
+            seen = Identity(next)
+          }>
+        }""").SerializeToString()
+    limit = {"limit": np.array(12)}
+    context = tensorkiln.build(model, device=gpu, constants=limit, search="heuristic").context()
+    for start in (6, 2, 27):
+        feeds = {"start": np.array(start)} | limit
+        assert_close(context.run(feeds), reference(model, feeds))
+    context.time(feeds, 1)
+    with Card() as card:
+        graph = ctypes.c_void_p()
+        card.cuStreamBeginCapture_v2(card.stream, 0)
+        with refusal(Status.UNSUPPORTED, "cannot be captured"):
+            context.enqueue(card.stream.value)
+        card.cuStreamEndCapture(card.stream, ctypes.byref(graph))
+        card.cuGraphDestroy(graph)
 
 
 @pytest.mark.parametrize("code", [OUT_OF_MEMORY, UNKNOWN])

@@ -184,8 +184,16 @@ def test_pytorch_tensors_are_ordered_on_the_current_stream(on_gpu, torch):
             torch.cuda._sleep(20_000_000)
             x += 7
             assert on_gpu.run({"x": x})["y"].add(1).tolist() == [[-6] * 3] * 4
+    assert on_gpu.run({"x": x}, stream=stream)["y"].tolist() == [[-7] * 3] * 4
     with pytest.raises(KilnError, match="not contiguous"):
         on_gpu.run({"x": torch.zeros(3, 4, device="cuda").T})
+
+
+def test_pytorch_gets_sizes_that_depend_on_data(gpu, torch):
+    g = Graph()
+    g.output(g.NonZero(g.input("x", [2, 2])), "where")
+    engine = tensorkiln.build(g.bytes(), device=gpu, search="heuristic")
+    assert engine.run({"x": torch.eye(2, device="cuda").flip(0)})["where"].tolist() == [[0, 1], [1, 0]]
 
 
 def test_pytorch_can_capture_an_inference(on_gpu, torch):

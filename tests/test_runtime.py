@@ -89,6 +89,25 @@ def test_sizes_from_data_are_unknown_until_a_run(device):
     assert context.get_shape("where") == (1, -1)
 
 
+def test_sizes_from_data_are_checked_during_the_run(device):
+    g = Graph()
+    g.output(g.Neg(g.Reshape(g.NonZero(g.input("x", [4])), [-1, 2])), "pairs")
+    engine = tensorkiln.build(g.bytes(), device=device, search="heuristic")
+    with refusal(Status.INVALID_ARGUMENT, "Reshape"):
+        engine.run({"x": [1, 1, 1, 0]})
+    assert engine.run({"x": [0, 1, 0, 1]})["pairs"].tolist() == [[-1, -3]]
+
+
+def test_empty_tensors_need_no_memory(device):
+    g = mixer()
+    shapes = dict.fromkeys("ab", ((0, 6), (2, 6), (2, 6)))
+    context = tensorkiln.build(g.bytes(), device=device, shapes=shapes, search="heuristic").context()
+    for batch in (2, 0, 1, 0):
+        feeds = g.feeds(batch=batch)
+        empty = {"y": np.zeros((0, 5), np.float32), "total": np.zeros((1, 5), np.float32)}
+        assert_close(context.run(feeds), reference(g, feeds) if batch else empty)
+
+
 class Bindings:
     """The C calls over one block of device memory, with a tensor every 4 KiB from `offset`."""
 

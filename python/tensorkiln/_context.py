@@ -22,6 +22,7 @@ from ._dlpack import (
 )
 from ._handle import EngineHandle, TensorInfo, destroy_with
 from ._library import Dims, KilnError, encode, library, read_json
+from ._torch import torch_dtype, torch_if_ready
 
 _SPARE_BLOCKS = 4  # for each output; allocating and freeing GPU memory would wait for the device
 
@@ -52,8 +53,10 @@ class Context:
         which by default is that library's current one.
         """
         inputs = self._live_inputs(inputs)
-        on_gpu = [value for value in inputs.values() if is_on_gpu(value)]
         try:
+            if stream is None and (torch := torch_if_ready(self._engine, inputs)):
+                return self._run_with_torch(torch, inputs)
+            on_gpu = [value for value in inputs.values() if is_on_gpu(value)]
             return self._run_on_gpu(inputs, on_gpu[0], stream) if on_gpu else self._run_on_host(inputs)
         finally:
             self._unbind()
@@ -219,6 +222,25 @@ class Context:
             array = DeviceArray(blocks[name], info.dtype, self.get_shape(info.name), stream)
             weakref.finalize(array, _recycle, self._spares[name], blocks[name]).atexit = False
             results[name] = array.like(model)
+        return results
+
+    def _run_with_torch(self, torch: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        self._move_to(torch.cuda.current_stream(self._engine.ordinal).cuda_stream or LEGACY_STREAM)
+        for name, tensor in inputs.items():
+            self.set_shape(name, tensor.shape)
+            self._bind_memory(self._engine.inputs[name], tensor.data_ptr(), tensor.nbytes, tensor)
+        results, undecided = {}, []
+        for name, info in self._engine.outputs.items():
+            shape = info.opt if info.min == info.max else self.get_shape(info.name)
+            if -1 in shape:
+                shape = (self.max_bytes(info.name) // info.dtype.itemsize,)
+                undecided.append(name)
+            room = results[name] = tensor.new_empty(shape, dtype=torch_dtype(info.dtype))
+            self._bind_memory(info, room.data_ptr(), room.nbytes, room)
+        self._kiln.kiln_context_enqueue(self._pointer, self._stream)
+        for name in undecided:
+            shape = self.get_shape(self._engine.outputs[name].name)
+            results[name] = results[name][: math.prod(shape)].view(shape)
         return results
 
     def _place(self, inputs: Mapping[str, Any]) -> None:
