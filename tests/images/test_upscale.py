@@ -133,6 +133,16 @@ def test_a_model_of_fixed_size_and_batch_takes_any_image(device):
     assert small.shape == (10, 10, 3)
 
 
+def test_frames_and_results_may_stay_on_the_gpu(gpu):
+    frame, engine = photo(20, 12), engine_for(shuffler(), gpu)
+    imager, on_gpu = image.Imager(engine, preset="raw", fit="stretch"), []
+    for shape in [(12, 20, 3), (24, 40, 3)]:
+        on_gpu.append(imager.preprocess([frame], shape=shape, dtype=np.uint8)[0])
+        on_gpu[-1].shape = shape
+    image.Upscaler(engine).upscale(on_gpu[:1], out=on_gpu[1:])
+    assert_levels(on_gpu[1], expected(shuffler(), frame))
+
+
 def test_a_luminance_model_keeps_colour_and_alpha(device):
     graph = shuffler((1, 1, "h", "w"))
     frame = photo(20, 16, channels=4)
@@ -225,6 +235,19 @@ def test_equal_names_from_two_folders_stay_apart_as_jpeg(kiln, model, tmp_path):
         "a.png-1.jpg": ("JPEG", 20),
         "a.png-2.jpg": ("JPEG", 24),
     }
+
+
+@pytest.mark.slow
+def test_huge_results_take_turns_and_larger_ones_are_refused(kiln, tmp_path):
+    g = Graph()
+    g.output(g.Resize(g.input("x", OPEN), None, [1.0, 1.0, 16.0, 16.0]), "y")
+    paths = [tmp_path / f"{i}.png" for i in range(4)]
+    for i, path in enumerate(paths):
+        Image.new("RGB", (420, 420) if i else (4200, 8), (60 * i, 0, 0)).save(path)
+    flags = ["-o", tmp_path / "out", "--format=jpeg", "--tile=64", "--threads=4"]
+    assert "past the limit" in kiln("upscale", g.save(tmp_path / "m.onnx"), *paths, *flags, status=1).stderr
+    for i in (1, 2, 3):
+        assert_levels(Image.open(tmp_path / f"out/{i}.jpg").getpixel((6719, 6719)), (60 * i, 0, 0))
 
 
 def upscale_real(kiln, shared, folder, name, size, *flags):
