@@ -67,6 +67,8 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
 }
 
 static int attribute_value(CUdevice_attribute attribute) {
+  /* The tuner repeats a kernel less often the longer it expects it to take. */
+  const int slowdown = (int)setting("SLOWDOWN", 1);
   switch (attribute) {
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return card_sm() / 10;
   case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return card_sm() % 10;
@@ -77,8 +79,8 @@ static int attribute_value(CUdevice_attribute attribute) {
   case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR: return shared_per_multiprocessor();
   /* Small, because the tuner sweeps this much memory to make weights cold. */
   case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: return (int)setting("L2_BYTES", 256L * KIB);
-  case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return 1980000;
-  case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return 2619000;
+  case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: return 1980000 / slowdown;
+  case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return 2619000 / slowdown;
   case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return 5120;
   default: return -1;
   }
