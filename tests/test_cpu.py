@@ -63,6 +63,14 @@ def test_floats_saturate_when_cast_to_bytes(build, to, lowest, highest):
     assert apply(build, "Cast", x, to=to).tolist() == [lowest, 0, 2, highest, 0] * 20
 
 
+@pytest.mark.parametrize("zero_point", [np.int8(-3), np.uint8(100)])
+def test_quantising_and_dequantising_is_exact(build, zero_point):
+    g = Graph()
+    quantised = g.QuantizeLinear(g.input("x", [3000]), 0.01, zero_point)
+    g.output(g.DequantizeLinear(quantised, 0.01, zero_point), "y")
+    np.testing.assert_array_equal(build(g).run(g.feeds())["y"], reference(g, g.feeds())["y"])
+
+
 def test_operations_with_constants_keep_their_order_and_rounding(build):
     g = Graph()
     shifted = g.Sub(g.input("x", [1000]), 0.3)

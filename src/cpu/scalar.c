@@ -101,8 +101,12 @@ static const ScalarLoop logic_loops[SCALAR_OP_COUNT] = {LOGIC(LOGIC_ROW)};
 
 DEFINE_LOOP(VECTORISED, int8_to_float, int8_t, float, x)
 DEFINE_LOOP(VECTORISED, uint8_to_float, uint8_t, float, x)
-DEFINE_LOOP(VECTORISED, float_to_int8, float, int8_t, (int32_t)at_most(at_least(x == x ? x : 0, INT8_MIN), INT8_MAX))
-DEFINE_LOOP(VECTORISED, float_to_uint8, float, uint8_t, (int32_t)at_most(x > 0 ? x : 0, UINT8_MAX))
+#define AS_INT8(x) (int32_t)at_most(at_least((x) == (x) ? (x) : 0, INT8_MIN), INT8_MAX)
+#define AS_UINT8(x) (int32_t)at_most((x) > 0 ? (x) : 0, UINT8_MAX)
+DEFINE_LOOP(VECTORISED, float_to_int8, float, int8_t, AS_INT8(x))
+DEFINE_LOOP(VECTORISED, float_to_uint8, float, uint8_t, AS_UINT8(x))
+DEFINE_LOOP(VECTORISED, through_int8, float, float, AS_INT8(x))
+DEFINE_LOOP(VECTORISED, through_uint8, float, float, AS_UINT8(x))
 
 #define DEFINE_SELECT(bits)                                                                                  \
   VECTORISED static void select_##bits(void *out, const void *a, const void *b, const void *c, int64_t count) { \
@@ -142,6 +146,10 @@ ScalarLoop conversion_loop(kiln_type to, kiln_type from) {
     return from == KILN_INT8 ? int8_to_float : from == KILN_UINT8 ? uint8_to_float : NULL;
   if (from == KILN_FLOAT32) return to == KILN_INT8 ? float_to_int8 : to == KILN_UINT8 ? float_to_uint8 : NULL;
   return NULL;
+}
+
+ScalarLoop round_trip_loop(kiln_type byte_type) {
+  return byte_type == KILN_INT8 ? through_int8 : byte_type == KILN_UINT8 ? through_uint8 : NULL;
 }
 
 VECTORISED static void apply_ramp(float *out, const float *x, Ramp ramp, int64_t count) {
