@@ -162,6 +162,18 @@ def test_weights_may_change_from_run_to_run(build, sides, dtype):
         )
 
 
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 0, 0], [0, 3, 2, 0]])
+def test_wide_3x3_convolutions_at_odd_and_changing_sizes(build, pads):
+    g = Graph()
+    x = g.input("x", ["batch", 32, "height", "width"])
+    y = g.Add(g.conv(x, 32, 40, 3, pads=pads), g.conv(x, 32, 40, 3, bias=False, pads=pads))
+    g.output(g.Clip(y, -1.0, 2.0))
+    context = build(g, shapes={"x": ([1, 32, 3, 3], [1, 32, 8, 8], [3, 32, 40, 40])}).context()
+    for batch, height, width in ((1, 3, 4), (3, 21, 17), (1, 40, 39), (2, 4, 40)):
+        feeds = g.feeds(batch=batch, height=height, width=width)
+        assert_close(context.run(feeds), reference(g, feeds), 1e-5)
+
+
 def test_padding_wider_than_the_filter(build):
     g = Graph()
     y = g.conv(g.input("x", [1, 8, 3, 3]), 8, 8, 2, pads=[5, 9, 4, 7], strides=[1, 2])

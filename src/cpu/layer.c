@@ -2,7 +2,9 @@
 
 #include "base/integer.h"
 #include "cpu/onednn.h"
+#include "cpu/winograd.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -22,7 +24,7 @@ struct Layer {
 struct LayerState {
   Layer *layer;
   Arena *arena; /* of the primitive */
-  bool prepared;
+  bool prepared, winograd;
   OnednnProblem problem;
   OnednnPrimitive *primitive;
   const void *packed;
@@ -90,14 +92,16 @@ static void describe_convolution(OnednnProblem *problem, const Call *call, const
   }
 }
 
+static void describe_pixels(OnednnTensor *to, int64_t pixels, int64_t channels) {
+  set_tensor(to, 3, (int64_t[]){1, channels, pixels}, (int64_t[]){pixels * channels, 1, channels});
+}
+
 /* Rows are the pixels of a pointwise convolution, which packs its weights once where a product does each
  * time. */
-static void describe_rows(OnednnProblem *problem, const Tensor *x, const Tensor *weights) {
-  int64_t inputs = weights->dims[weights->rank - 2], outputs = weights->dims[weights->rank - 1];
-  int64_t rows = tensor_elements(x) / inputs;
-  set_tensor(&problem->x, 3, (int64_t[]){1, inputs, rows}, (int64_t[]){rows * inputs, 1, inputs});
+static void describe_rows(OnednnProblem *problem, int64_t rows, int64_t inputs, int64_t outputs) {
+  describe_pixels(&problem->x, rows, inputs);
+  describe_pixels(&problem->result, rows, outputs);
   set_tensor(&problem->weights, 3, (int64_t[]){outputs, inputs, 1}, (int64_t[]){1, outputs, 1});
-  set_tensor(&problem->result, 3, (int64_t[]){1, outputs, rows}, (int64_t[]){rows * outputs, 1, outputs});
   problem->stride[0] = 1;
 }
 
@@ -112,17 +116,36 @@ static Order matrix_order(const Tensor *tensor) {
   return order;
 }
 
-static void prepare(LayerState *state, const OnednnProblem *problem) {
+static void prepare(LayerState *state, const OnednnProblem *problem, bool winograd) {
   if (state->prepared && memcmp(&state->problem, problem, sizeof *problem) == 0) return;
   forget_primitive(state);
   state->arena = arena_create(NULL);
   state->primitive = onednn_create(state->arena, problem);
   memcpy(&state->problem, problem, sizeof *problem);
   state->prepared = true;
+  state->winograd = winograd;
 }
 
-static void *pack(const LayerState *state, const Call *call, void *packed) {
-  onednn_pack(state->primitive, packed, tensor_dense(call->pool, call->inputs[1], KILN_FLOAT32).data);
+static float *borrow_floats(const Call *call, int64_t count) {
+  return (float *)pool_borrow(call->pool, (size_t)count * sizeof(float))->memory;
+}
+
+static size_t packed_bytes(const LayerState *state) {
+  return onednn_packed_bytes(state->primitive) * (state->winograd ? WINOGRAD_POINTS : 1);
+}
+
+static void *pack(const LayerState *state, const Call *call, char *packed) {
+  Tensor weights = tensor_dense(call->pool, call->inputs[1], KILN_FLOAT32);
+  if (!state->winograd) {
+    onednn_pack(state->primitive, packed, weights.data);
+    return packed;
+  }
+  int64_t pairs = weights.dims[0] * weights.dims[1];
+  float *spread = borrow_floats(call, WINOGRAD_POINTS * pairs);
+  winograd_spread_filter(spread, (float *)weights.data, weights.dims[1], weights.dims[0]);
+  for (int point = 0; point < WINOGRAD_POINTS; point++)
+    onednn_pack(state->primitive, packed + (size_t)point * onednn_packed_bytes(state->primitive),
+                spread + point * pairs);
   return packed;
 }
 
@@ -130,14 +153,14 @@ static const void *find_or_pack(const LayerState *state, const Call *call) {
   Layer *layer = state->layer;
   EACH(packed, layer->packed)
     if (onednn_reads(state->primitive, packed->packing)) return packed->data;
-  void *data = pack(state, call, arena_alloc(layer->arena, onednn_packed_bytes(state->primitive), 1));
+  void *data = pack(state, call, arena_alloc(layer->arena, packed_bytes(state), 1));
   PUSH(layer->arena, layer->packed, (PackedWeights){onednn_packing(layer->arena, state->primitive), data});
   return data;
 }
 
 static const void *packed_weights(LayerState *state, const Call *call) {
   if (!node_input(call->node, 1)->data)
-    return pack(state, call, pool_borrow(call->pool, onednn_packed_bytes(state->primitive))->memory);
+    return pack(state, call, pool_borrow(call->pool, packed_bytes(state))->memory);
   if (state->packed) return state->packed;
   Attempt attempt;
   pthread_mutex_lock(&state->layer->lock);
@@ -149,34 +172,78 @@ static const void *packed_weights(LayerState *state, const Call *call) {
   return state->packed;
 }
 
-/* The library adds the residual by finding it where the result goes. */
-static Tensor start_result(const Call *call, const Tensor *residual, bool spent, Order order) {
+static void start_problem(OnednnProblem *problem, bool convolves) {
+  memset(problem, 0, sizeof *problem); /* it is compared as bytes */
+  problem->convolves = convolves;
+  problem->lowest = -INFINITY;
+  problem->highest = INFINITY;
+}
+
+static const float *floats_of(const Call *call, int input, Order order) {
+  return (const float *)tensor_packed(call->pool, call->inputs[input], KILN_FLOAT32, order).data;
+}
+
+static const float *bias_of(const Layer *layer, const Call *call) {
+  return layer->has_bias ? floats_of(call, 2, order_row_major()) : NULL;
+}
+
+/* The residual is added by being where the result goes. */
+static Tensor start_result(const Layer *layer, const Call *call, bool spent, Order order) {
+  const Tensor *residual = layer->has_residual ? call->inputs[2 + layer->has_bias] : NULL;
   if (residual && spent) return tensor_packed(call->pool, residual, KILN_FLOAT32, order);
   Tensor result = tensor_borrow(call->pool, KILN_FLOAT32, &call->shape, order);
   if (residual) tensor_copy(&result, residual);
   return result;
 }
 
-bool layer_run(LayerState *state, const Call *call, bool spent, Tensor *result) {
+static bool run_winograd(LayerState *state, const Call *call, Winograd *w, bool spent, Tensor *result) {
+  OnednnProblem problem;
+  start_problem(&problem, true);
+  describe_rows(&problem, w->chunk, w->inputs, w->outputs);
+  prepare(state, &problem, true);
+  if (!state->primitive) return false;
+
   const Layer *layer = state->layer;
-  const Tensor *const *inputs = call->inputs;
-  if (!tensor_elements(inputs[0]) || !tensor_elements(inputs[1])) return false;
+  const char *weights = packed_weights(state, call);
+  Order order = order_channels_last(call->shape.rank);
+  *result = start_result(layer, call, spent, order);
+  w->x = floats_of(call, 0, order);
+  w->bias = bias_of(layer, call);
+  w->result = (float *)result->data;
+  w->residual = layer->has_residual ? w->result : NULL;
+  w->lowest = layer->lowest;
+  w->highest = layer->highest;
+  w->spread = borrow_floats(call, WINOGRAD_POINTS * w->spread_stride);
+  w->products = borrow_floats(call, WINOGRAD_POINTS * w->product_stride);
+  for (int64_t first = 0; first < w->patches; first += w->chunk) {
+    winograd_spread(w, first);
+    for (int point = 0; point < WINOGRAD_POINTS; point++)
+      onednn_run(state->primitive, call->pool, w->spread + point * w->spread_stride,
+                 weights + (size_t)point * onednn_packed_bytes(state->primitive), NULL,
+                 w->products + point * w->product_stride);
+    winograd_collect(w, first);
+  }
+  return true;
+}
+
+static bool run_directly(LayerState *state, const Call *call, bool spent, Tensor *result) {
+  const Layer *layer = state->layer;
   bool spatial = call->node->op == OP_CONV;
   Order order = spatial ? order_channels_last(call->shape.rank) : order_row_major();
-  Order x_order = layer->convolves ? order : matrix_order(inputs[0]);
-  Order weights_order = layer->convolves ? order_row_major() : matrix_order(inputs[1]);
-  Tensor x = tensor_at(NULL, KILN_FLOAT32, inputs[0], x_order);
-  Tensor weights = tensor_at(NULL, KILN_FLOAT32, inputs[1], weights_order);
+  Order x_order = layer->convolves ? order : matrix_order(call->inputs[0]);
+  Order weights_order = layer->convolves ? order_row_major() : matrix_order(call->inputs[1]);
+  Tensor x = tensor_at(NULL, KILN_FLOAT32, call->inputs[0], x_order);
+  Tensor weights = tensor_at(NULL, KILN_FLOAT32, call->inputs[1], weights_order);
   *result = tensor_at(NULL, KILN_FLOAT32, &call->shape, order);
 
   OnednnProblem problem;
-  memset(&problem, 0, sizeof problem); /* it is compared as bytes */
-  problem.convolves = layer->convolves;
+  start_problem(&problem, layer->convolves);
   problem.accumulates = layer->has_residual;
   problem.lowest = layer->lowest;
   problem.highest = layer->highest;
   if (layer->convolves && !spatial) {
-    describe_rows(&problem, &x, &weights);
+    const int64_t *sizes = weights.dims + weights.rank - 2;
+    describe_rows(&problem, tensor_elements(&x) / sizes[0], sizes[0], sizes[1]);
   } else {
     describe_tensor(&problem.x, &x);
     describe_tensor(&problem.result, result);
@@ -186,13 +253,19 @@ bool layer_run(LayerState *state, const Call *call, bool spent, Tensor *result) 
       describe_tensor(&problem.weights, &weights);
   }
   if (layer->has_bias) set_tensor(&problem.bias, 1, &problem.result.dims[1], (int64_t[]){1});
-  prepare(state, &problem);
+  prepare(state, &problem, false);
   if (!state->primitive) return false;
 
-  *result = start_result(call, layer->has_residual ? inputs[2 + layer->has_bias] : NULL, spent, order);
-  onednn_run(state->primitive, call->pool, tensor_packed(call->pool, inputs[0], KILN_FLOAT32, x_order).data,
-             layer->convolves ? packed_weights(state, call)
-                              : tensor_packed(call->pool, inputs[1], KILN_FLOAT32, weights_order).data,
-             layer->has_bias ? tensor_dense(call->pool, inputs[2], KILN_FLOAT32).data : NULL, result->data);
+  *result = start_result(layer, call, spent, order);
+  onednn_run(state->primitive, call->pool, floats_of(call, 0, x_order),
+             layer->convolves ? packed_weights(state, call) : floats_of(call, 1, weights_order),
+             bias_of(layer, call), result->data);
   return true;
+}
+
+bool layer_run(LayerState *state, const Call *call, bool spent, Tensor *result) {
+  if (!tensor_elements(call->inputs[0]) || !tensor_elements(call->inputs[1])) return false;
+  Winograd winograd;
+  return winograd_plan(&winograd, call) ? run_winograd(state, call, &winograd, spent, result)
+                                        : run_directly(state, call, spent, result);
 }

@@ -270,6 +270,8 @@ void onednn_pack(OnednnPrimitive *p, void *packed, const void *weights) {
 
 void onednn_run(OnednnPrimitive *p, Pool *pool, const void *x, const void *weights, const void *bias,
                 void *result) {
+  int mark = pool_mark(pool);
   void *scratch = p->scratch_bytes ? pool_borrow(pool, p->scratch_bytes)->memory : NULL;
   execute(p, p->primitive, p->arguments, (const void *[]){x, weights, result, bias, scratch}, ARGUMENT_COUNT);
+  pool_return(pool, mark);
 }
