@@ -123,8 +123,11 @@ typedef struct kiln_build_options {
   int example_count;
   const char *const *marked_outputs; /* inner tensors to expose after the model's own outputs */
   int marked_output_count;
-  size_t workspace;      /* most scratch bytes that one tactic may take */
-  bool reference;        /* no folding, fusion or library: the plainest way to compute the model */
+  size_t workspace; /* most scratch bytes that one tactic may take */
+  bool reference;   /* no folding, fusion or library: the plainest way to compute the model */
+  /* For isolating a fault or comparing: only the fast tactics whose name, as inspection shows it, matches
+   * this shell pattern (extended, as "@(a|b)") compete with the general ones. NULL for all. */
+  const char *tactic_filter;
   const char *metadata;  /* text to store in the engine, such as its preprocessing (kiln_image.h) */
   const char *cache_dir; /* NULL: tensorkiln in the user's cache folder */
   size_t cache_bytes;    /* past this, the entries used longest ago are deleted; 8 GiB by default */

@@ -284,6 +284,7 @@ def test_the_cache_key_covers_the_model_and_options(cached):
         {"workspace": 1},
         {"reference": True},
         {"metadata": "note"},
+        {"tactic_filter": ""},
         {"mark_outputs": ["sum"]},
         {"shapes": {"x": (2, 8)}},
     ]

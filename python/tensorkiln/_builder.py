@@ -31,6 +31,7 @@ def build(
     mark_outputs: Sequence[str] | None = None,
     workspace: int | None = None,
     reference: bool = False,
+    tactic_filter: str | None = None,
     metadata: str | None = None,
     cache_dir: "str | os.PathLike[str] | None" = None,
     cache_bytes: int | None = None,
@@ -57,7 +58,8 @@ def build(
     options.constants, options.constant_count = _tensors(constant_arrays)
     options.marked_outputs, options.marked_output_count = listed(ctypes.c_char_p, [*map(encode, marked)])
     options.reference, options.no_cache = reference, no_cache
-    for field, text in (("device", device), ("metadata", metadata), ("cache_dir", cache_dir)):
+    texts = {"device": device, "tactic_filter": tactic_filter, "metadata": metadata, "cache_dir": cache_dir}
+    for field, text in texts.items():
         if text is not None:
             setattr(options, field, encode(text))
     for field, size in (("workspace", workspace), ("cache_bytes", cache_bytes)):

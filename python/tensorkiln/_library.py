@@ -73,6 +73,7 @@ class BuildOptions(ctypes.Structure):
         ("marked_output_count", c_int),
         ("workspace", c_size_t),
         ("reference", c_bool),
+        ("tactic_filter", c_char_p),
         ("metadata", c_char_p),
         ("cache_dir", c_char_p),
         ("cache_bytes", c_size_t),

@@ -52,6 +52,7 @@ static Hash engine_key(Build *build, const Gpu *gpu) {
   const Hash compiler = compiler_identity();
   Hash key = hash_bytes(codec_hash(write_source(build)), &compiler, sizeof compiler);
   key = hash_string(hash_string(key, library_identity), gpu->info.name);
+  key = hash_string(key, build->options->tactic_filter ? build->options->tactic_filter : "*");
   const int64_t numbers[] = {gpu->info.sm, gpu->info.multiprocessors, build->options->search,
                              (int64_t)build->options->workspace};
   return hash_bytes(key, numbers, sizeof numbers);
