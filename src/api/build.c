@@ -83,13 +83,15 @@ static Bytes gpu_file(Build *build, int ordinal) {
   return file;
 }
 
-static kiln_engine *build_engine(ApiCall *call, OnnxModel model, const kiln_build_options *options) {
+/* `arena` holds the model, and is destroyed on the way. */
+static kiln_engine *build_engine(ApiCall *call, Arena *arena, OnnxModel model,
+                                 const kiln_build_options *options) {
   const int ordinal = device_parse(options->device);
-  Build build = {call, arena_create(api_scratch(call)), model, options, *options, NULL};
+  Build build = {call, arena, model, options, *options, NULL};
   report_progress(options, "import", 0, 1);
   if (options->example_count) options_forget_example_values(build.arena, &build.stored, imported(&build));
   const Bytes file = ordinal == CPU_DEVICE ? cpu_file(&build) : gpu_file(&build, ordinal);
-  arena_destroy(build.arena); /* the tuner's GPU memory goes before the engine's comes */
+  arena_destroy(build.arena); /* the model and the tuner's GPU memory go before the engine comes */
   report_progress(options, "load", 0, 1);
   kiln_engine *engine = engine_load(call, file, options->device);
   report_progress(options, "load", 1, 1);
@@ -98,10 +100,11 @@ static kiln_engine *build_engine(ApiCall *call, OnnxModel model, const kiln_buil
 
 static void build_file(ApiCall *call, const char *path, const kiln_build_options *options,
                        kiln_engine **engine) {
-  const OnnxModel model = onnx_open(api_scratch(call), path);
+  Arena *arena = arena_create(api_scratch(call));
+  const OnnxModel model = onnx_open(arena, path);
   Attempt attempt;
   TRY(attempt) {
-    *engine = build_engine(call, model, options);
+    *engine = build_engine(call, arena, model, options);
   }
   rethrow_within(&attempt, "%s", path);
 }
@@ -123,6 +126,7 @@ kiln_status kiln_build_from_memory(const void *model, size_t bytes, const kiln_b
     *engine = NULL;
     REQUIRE_ARGUMENT(model);
     const kiln_build_options checked = options_check(options);
-    *engine = build_engine(call, (OnnxModel){.proto = {model, bytes}}, &checked);
+    *engine =
+        build_engine(call, arena_create(api_scratch(call)), (OnnxModel){.proto = {model, bytes}}, &checked);
   });
 }
