@@ -16,8 +16,9 @@ slow = pytest.mark.slow
 
 
 @pytest.fixture
-def check(gpu, caplog):
+def check(gpu, caplog, monkeypatch):
     """check(g, feeds...) builds one engine, compares it on all feeds, and returns its steps' tactics."""
+    monkeypatch.setenv("KILN_EMULATOR_SLOWDOWN", "1000")  # the tuner then repeats each tactic less often
 
     def run(g, *all_feeds, tolerance=2e-5, search="exhaustive", **options):
         all_feeds = all_feeds or (g.feeds(),)

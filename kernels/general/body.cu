@@ -1,6 +1,6 @@
 // A kernel whose threads each run the generated function body(p, block, thread), which waits for its inputs.
 
-KERNEL(THREADS, (THREADS < 512 ? 512 / THREADS : 1)) {
+KERNEL(THREADS, BLOCKS) {
   start_next_kernel();
   body(p, blockIdx.x, threadIdx.x);
 }

@@ -14,7 +14,8 @@ static Division divide(Dim a, Dim b);
 static Division take_multiples(Dim a, Dim b) {
   Division split = {dim_of(0), a};
   const Term lead = b.sum ? b.sum->terms[0] : (Term){.coefficient = b.offset};
-  for (int t = 0, steps = 0; t < dim_term_count(split.remainder) && steps < MAX_DIVISION_STEPS;) {
+  for (int t = 0, steps = 0;
+       split.remainder.sum && t < split.remainder.sum->count && steps < MAX_DIVISION_STEPS;) {
     Term part;
     if (!term_divide(&split.remainder.sum->terms[t++], &lead, &part)) continue;
     if (b.sum && !(dim_is_modest(term_dim(&part)) && dim_is_modest(b))) continue;

@@ -80,7 +80,7 @@ static void emit_piece(const Site *site, Recipe *recipe, const Piece *piece) {
     }
     formula_unguard(kernel.formula, dim_of(1));
   }
-  kernel_scope(&kernel, "}");
+  kernel_end_body(&kernel);
 }
 
 void emit_elementwise(const Site *site, Recipe *recipe, Preparer prepare, const void *state) {

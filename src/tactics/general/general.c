@@ -70,12 +70,24 @@ Kernel kernel_begin_body(const Site *site, Recipe *recipe, Dim blocks, int threa
 
 void kernel_scope(Kernel *kernel, const char *format, ...) {
   Text *code = &kernel->launch->code;
+  const Reads reads = formula_reads(kernel->formula);
+  int64_t bytes = 0;
+  EACH(read, reads) bytes += size_of(read->type);
+  kernel->held_bytes = (int)max_of(kernel->held_bytes, bytes);
   text_format(code, "%s", formula_take(kernel->formula));
   va_list arguments;
   va_start(arguments, format);
   text_format_list(code, format, arguments);
   va_end(arguments);
   text_format(code, "\n");
+}
+
+void kernel_end_body(Kernel *kernel) {
+  kernel_scope(kernel, "}");
+  /* A thread gets 128 registers, or twice that if its loads would crowd them. */
+  const int resident_threads = kernel->held_bytes > 320 ? 256 : 512;
+  launch_define(kernel->launch, "BLOCKS", "%d",
+                (int)max_of(resident_threads / kernel->launch->step.threads, 1));
 }
 
 Dim kernel_guard_item(Kernel *kernel, Dim item, Dim count) {

@@ -35,6 +35,7 @@ typedef struct Kernel {
   Formula *formula;
   DimPool *dims;
   Text parameters;   /* of the function being written */
+  int held_bytes;    /* the most that one scope loads */
   Dim block, thread; /* in kernel_begin_body's function */
 } Kernel;
 
@@ -52,6 +53,7 @@ void kernel_return(Kernel *kernel, kiln_type type, const char *name, const char 
 Kernel kernel_begin_body(const Site *site, Recipe *recipe, Dim blocks, int threads);
 /* Writes the formula's statements, then a line that opens or closes a scope. */
 void kernel_scope(Kernel *kernel, const char *format, ...) PRINTF_LIKE(2);
+void kernel_end_body(Kernel *kernel);
 /* `item` as an index below `count`, after guarding that it is. */
 Dim kernel_guard_item(Kernel *kernel, Dim item, Dim count);
 

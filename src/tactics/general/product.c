@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { DEPTH_STEP = 16, QUAD = 4, OFFERED = 3, MAX_SPLITS = 16, SLIM = 16, THIN = 4 };
+enum { QUAD = 4, OFFERED = 3, MAX_SPLITS = 16, SLIM = 16, THIN = 4 };
 
 /* A result's index on an axis is row * batch.dims + batch; on the column axis, batch * columns + column. */
 typedef struct Matrices {
@@ -15,18 +15,19 @@ typedef struct Matrices {
 } Matrices;
 
 typedef struct Tiling {
-  int rows, columns;               /* of a block */
+  int rows, columns, depth;        /* of a block's step */
   int thread_rows, thread_columns; /* of a thread */
   double efficiency;
   int splits; /* of the depth; a second launch adds them up */
   double seconds;
 } Tiling;
 
-static const Tiling tilings[] = {{128, 128, 8, 8, 0.62, 1, 0},
-                                 {128, 64, 8, 4, 0.52, 1, 0},
-                                 {64, 64, 4, 4, 0.42, 1, 0},
-                                 {128, 32, 4, 4, 0.36, 1, 0},
-                                 {32, 32, 4, 4, 0.25, 1, 0}};
+/* The largest takes short steps, or it would not fit the registers of two blocks. */
+static const Tiling tilings[] = {{128, 128, 8, 8, 8, 0.62, 1, 0},
+                                 {128, 64, 16, 8, 4, 0.52, 1, 0},
+                                 {64, 64, 16, 4, 4, 0.42, 1, 0},
+                                 {128, 32, 16, 4, 4, 0.36, 1, 0},
+                                 {32, 32, 32, 4, 4, 0.25, 1, 0}};
 
 static Matrices matrices_of(const Node *node) {
   const Shape shape = shape_settle(&node_output(node)->shape);
@@ -97,11 +98,11 @@ static double tiling_seconds(const Site *site, const Matrices *m, const Tiling *
                        (double)ceil_div(dim_optimum(shape_elements(&m->rows)), tiling->rows) *
                        (double)ceil_div(dim_optimum(m->columns), tiling->columns);
   const double steps =
-      (double)ceil_div(dim_optimum(shape_elements(&m->depth)), (int64_t)DEPTH_STEP * tiling->splits);
+      (double)ceil_div(dim_optimum(shape_elements(&m->depth)), (int64_t)tiling->depth * tiling->splits);
   const double tile = (double)tiling->rows * tiling->columns,
                turns = ceil(tiles * tiling->splits / device->multiprocessors);
   const double step =
-      2 * tile * DEPTH_STEP * device->multiprocessors / (device->fp32_flops * tiling->efficiency);
+      2 * tile * tiling->depth * device->multiprocessors / (device->fp32_flops * tiling->efficiency);
   const double load_latency = 0.6e-6, partials = 2 * tiles * tile * tiling->splits * sizeof(float);
   return estimate_seconds(site, 1, 8) + (steps + 2) * fmax(turns * step, load_latency) +
          (tiling->splits > 1 ? 2e-6 + partials / device->bytes_per_second : 0);
@@ -171,13 +172,15 @@ static void write_loader(Kernel *kernel, const Product *product, int side) {
   const Dim batch = kernel_parameter(kernel, "batch", product->batches);
   const Dim tile = kernel_parameter(kernel, "tile", product->tiles[side]);
   const Dim step = kernel_parameter(kernel, "step", dim_times(product->steps, product->tiling->splits));
-  Dim place[] = {kernel_parameter(kernel, "i", dim_of(along_depth ? width : width / QUAD)),
-                 kernel_parameter(kernel, "k", dim_of(along_depth ? DEPTH_STEP / QUAD : DEPTH_STEP))};
+  Dim place[] = {
+      kernel_parameter(kernel, "i", dim_of(along_depth ? width : width / QUAD)),
+      kernel_parameter(kernel, "k",
+                       dim_of(along_depth ? product->tiling->depth / QUAD : product->tiling->depth))};
   place[along_depth] = dim_times(place[along_depth], QUAD);
   const char *quad[QUAD];
   for (int lane = 0; lane < QUAD; lane++, place[along_depth].offset++) {
     const Dim i = dim_add(dim_times(tile, width), place[0]),
-              k = dim_add(dim_times(step, DEPTH_STEP), place[1]);
+              k = dim_add(dim_times(step, product->tiling->depth), place[1]);
     Dim index[MAX_RANK], depth[MAX_RANK];
     result_index(product->node, &product->m, batch, side ? dim_of(0) : i, side ? i : dim_of(0), index);
     index_unflatten(&product->m.depth, k, depth);
@@ -256,7 +259,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   product.tiles[0] = dim_ceil_div(product.sides[0], dim_of(tiling->rows));
   product.tiles[1] = dim_ceil_div(product.sides[1], dim_of(tiling->columns));
   product.steps =
-      dim_ceil_div(shape_elements(&product.m.depth), dim_of((int64_t)DEPTH_STEP * tiling->splits));
+      dim_ceil_div(shape_elements(&product.m.depth), dim_of((int64_t)tiling->depth * tiling->splits));
   const Dim partial_bytes =
       dim_times(shape_elements(&node_output(node)->shape), (int64_t)number_bytes * tiling->splits);
   if (tiling->splits > 1) product.partials = recipe_scratch(recipe, partial_bytes);
@@ -265,11 +268,11 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
       dim_mul(dim_mul(product.tiles[0], product.tiles[1]), dim_times(product.batches, tiling->splits));
   Kernel kernel = kernel_create(site, recipe, "general/product.cu", blocks, threads_of(tiling));
   Launch *launch = kernel.launch;
-  launch->step.shared_bytes = 2 * DEPTH_STEP * (tiling->rows + tiling->columns + 2 * QUAD) * number_bytes;
+  launch->step.shared_bytes = 2 * tiling->depth * (tiling->rows + tiling->columns + 2 * QUAD) * number_bytes;
   launch_define(launch, "NUMBER", "%s", device_type(number_type(node)));
   launch_define(launch, "ROWS", "%d", tiling->rows);
   launch_define(launch, "COLUMNS", "%d", tiling->columns);
-  launch_define(launch, "DEPTH", "%d", DEPTH_STEP);
+  launch_define(launch, "DEPTH", "%d", tiling->depth);
   launch_define(launch, "THREAD_ROWS", "%d", tiling->thread_rows);
   launch_define(launch, "THREAD_COLUMNS", "%d", tiling->thread_columns);
   launch_define(launch, "SPLITS", "%d", tiling->splits);

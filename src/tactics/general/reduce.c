@@ -231,7 +231,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
       run_pass(&reducer, &reducer.passes[next]);
       store_partials(&reducer, &reducer.passes[next]);
     }
-    kernel_scope(&reducer.kernel, "}");
+    kernel_end_body(&reducer.kernel);
   }
 }
 

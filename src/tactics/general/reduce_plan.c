@@ -52,7 +52,11 @@ static ReducePlan lay_out(const Site *site, bool large_tiles) {
       space_vectorise(&plan.kept, 0, width, NULL, NO_AXIS);
     if (anchor->op == OP_CONV && depth_strides[depth.rank - 1] == 1)
       space_tile(&plan.depth, depth.rank - 1, 4);
-    if (large_tiles) space_tile(&plan.kept, kept->rank - 1, MAX_KEPT_LANES / width > 7 ? 7 : 4);
+    /* Neighbouring windows share the most loads at stride 1. */
+    const int neighbours = anchor->window.stride[anchor->window.rank - 1] > 1 ? 2
+                           : MAX_KEPT_LANES / width > 7                       ? 7
+                                                                              : 4;
+    if (large_tiles) space_tile(&plan.kept, kept->rank - 1, neighbours);
     return plan;
   }
   space_vectorise(plan.by_rows ? &plan.depth : &plan.kept, 0, width,

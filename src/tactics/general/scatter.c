@@ -136,7 +136,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
     space_index(&space, item, lane, index);
     formula_store(kernel.formula, result, index, arena_format(recipe->arena, "element%d", lane));
   }
-  kernel_scope(&kernel, "}");
+  kernel_end_body(&kernel);
 }
 
 static void propose(const Site *site, Tactics *tactics) {
