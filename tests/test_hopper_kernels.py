@@ -4,10 +4,10 @@ An exhaustive search checks each tactic against the general kernels and logs it;
 checked against the CPU device.
 """
 
+import fnmatch
 import logging
 import re
 
-import numpy as np
 import pytest
 import tensorkiln
 from support import Graph, assert_close
@@ -100,43 +100,58 @@ def perceptron(g):
 
 
 OVERLAPPING = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
+APART = {"kernel_shape": [2, 2], "strides": [2, 2]}
+# Each case with the tactics that it is there for. A real card, and the slow run, try all the others too.
 CASES = {
-    "pointwise": (layer([3, 256, 7, 13], 256), ["multicast", "split 2", "128x256", "192x128"]),
-    "3x3": (layer([2, 128, 5, 7], 64, 3), ["split 8", "64x16", "patch"]),
-    "strided": (layer([2, 96, 19, 17], 96, 3, 2), ["128x96"]),
-    "dilated_asymmetric": (layer([1, 16, 20, 21], 40, 3, dilations=[2, 3], pads=[0, 3, 1, 2]), ["128x48"]),
-    "odd_channels": (layer([2, 61, 9, 8], 27, 3), ["direct", "128x32"]),
-    "patches": (patches, ["patch 2x8", "by 2x1", "by 1x2", "kept"]),
-    "residual": (residual, ["direct", "128x128"]),
-    "shortcut": (shortcut, ["wgmma .* for Conv\\d+, Conv"]),
-    "to_the_port": (to_the_port, ["direct"]),
-    "one_row": (one_row, ["split 4"]),
-    "one_dimension": (one_dimension, ["wgmma"]),
-    "into_a_concat": (into_a_concat, ["wgmma"]),
-    "stem_pooled": (stem([2, 3, 37, 75], 24, 7, 2, OVERLAPPING), ["stem .*MaxPool"]),
-    "stem_grey": (stem([1, 1, 11, 70], 72, 3, 1, {"kernel_shape": [2, 2], "strides": [2, 2]}), ["stem .*MaxPool"]),
-    "stem_patches": (stem([2, 3, 20, 24], 16, 4, 4, pads=[0] * 4), ["stem"]),
-    "bottleneck": (bottleneck(64, False), ["chain 64 rows", "chain 192 rows.*multicast"]),
-    "bottleneck_projected": (bottleneck(32, True), ["chain 128 rows"]),
-    "perceptron": (perceptron, ["chain"]),
+    "pointwise": (layer([3, 256, 7, 13], 256), ["wgmma 128x256*multicast", "wgmma 192x128*"]),
+    "3x3": (layer([2, 128, 3, 7], 64, 3), ["wgmma 64x64*split 8*", "wgmma 64x16*resident, direct"]),
+    "strided": (layer([2, 96, 19, 17], 96, 3, 2), ["wgmma 128x96*"]),
+    "dilated_asymmetric": (
+        layer([1, 16, 20, 21], 40, 3, dilations=[2, 3], pads=[0, 3, 1, 2]),
+        ["wgmma 128x48*", "patch 1x8x10 by 1x1*"],
+    ),
+    "odd_channels": (layer([2, 61, 9, 8], 27, 3), ["wgmma 64x32*split 2*", "wgmma 128x32/1*"]),
+    "patches": (patches, ["patch 2x8x6 by 2x1*", "patch 1x8x10 by 1x2*"]),
+    "residual": (residual, ["wgmma 128x32/2*direct", "wgmma 128x128/1*"]),
+    "shortcut": (shortcut, ["wgmma 64x64*4 resident"]),
+    "to_the_port": (to_the_port, ["wgmma 64x32*split 2*"]),
+    "one_row": (one_row, ["wgmma 64x64*split 4*"]),
+    "one_dimension": (one_dimension, ["wgmma 128x48*"]),
+    "into_a_concat": (into_a_concat, ["wgmma 128x16*"]),
+    "stem_pooled": (stem([2, 3, 37, 75], 24, 7, 2, OVERLAPPING), ["stem 4x19*"]),
+    "stem_grey": (stem([1, 1, 11, 70], 72, 3, 1, APART), ["stem 2x12*"]),
+    "stem_patches": (stem([2, 3, 20, 24], 16, 4, 4, pads=[0] * 4), ["stem 2x6*"]),
+    "bottleneck": (bottleneck(64, False), ["chain 64 rows*2 resident"]),
+    "bottleneck_projected": (bottleneck(32, True), ["chain 128 rows*3 slots*"]),
+    "perceptron": (perceptron, ["chain 192 rows*"]),
 }
-QUICK = {"3x3", "odd_channels", "residual", "to_the_port", "stem_patches", "perceptron"}
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-)
-def test_every_tactic(name, gpu, caplog, monkeypatch):
-    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "4")
+def check(name, gpu, caplog, monkeypatch, everything):
+    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "4")  # so that blocks take several tiles
     make, kinds = CASES[name]
     g = Graph()
     make(g)
     feeds = g.feeds()
+    options = {"search": "exhaustive", "tactic_filter": None if everything else f"@({'|'.join(kinds)})"}
     with caplog.at_level(logging.DEBUG):
-        engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", search="exhaustive", no_cache=True)
+        engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", no_cache=True, **options)
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
-    for kind in kinds:
-        assert re.search(kind, caplog.text), f"no tactic like {kind!r} was tried"
-    expected = tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds)
-    assert_close(engine.run(feeds), expected, tolerance=3e-3)
-    assert all(np.array_equal(a, b) for a, b in zip(engine.run(feeds).values(), engine.run(feeds).values(), strict=True))
+    tried = re.findall(r"us \(guess[^)]*\) (.*) for ", caplog.text)
+    assert [kind for kind in kinds if not fnmatch.filter(tried, kind)] == []
+    result = engine.run(feeds)
+    assert_close(result, tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds), tolerance=3e-3)
+    assert_close(engine.run(feeds), result, tolerance=0)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_kind_of_tactic(name, gpu, real_gpu, caplog, monkeypatch):
+    check(name, gpu, caplog, monkeypatch, everything=real_gpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_every_tactic(name, gpu, real_gpu, caplog, monkeypatch):
+    if real_gpu:
+        pytest.skip("on a card, the test above has tried them all")
+    check(name, gpu, caplog, monkeypatch, everything=True)

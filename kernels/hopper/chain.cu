@@ -14,7 +14,7 @@ constexpr int KEPT_STEPS = HAS_HEAD ? Wide::First::STEPS : 0; // of Wide's depth
 constexpr int INPUT_STEPS = Wide::STEPS - KEPT_STEPS, ITEMS = HEAD_STEPS + INPUT_STEPS + CHUNKS;
 constexpr int WIDE_STEP_BYTES = 64 * Wide::DEPTH * 2, WIDE_BYTES = Wide::STEPS * WIDE_STEP_BYTES;
 constexpr int HEAD_COLUMNS = HAS_HEAD ? Head::COLUMNS : 0, TAIL_COLUMNS = HAS_TAIL ? Tail::COLUMNS : 0;
-typedef Ring<STAGES, SHARERS> Stages;
+typedef Ring<STAGES> Stages;
 typedef u32 Fragments[Wide::STEPS * Wide::DEPTH / 16][4];
 
 template <class Product> constexpr int WIDTH = Product::COLUMNS % 64 ? 32 : 64;
@@ -28,30 +28,23 @@ constexpr int BARRIERS_AT = BIASES_AT + 4 * (HEAD_COLUMNS + Wide::COLUMNS + TAIL
 
 FN float *biases() { return (float *)(shared_memory() + BIASES_AT); }
 
-// Sharers go on for as long as the first of them has rows.
-FN bool has_tile(const Params &p, int row) {
-  return row - (int)(blockIdx.x % SHARERS) * TILE_ROWS < Wide::rows(p);
-}
-
 // ---- Fetching: for each tile, Head's steps, then Wide's inputs, then the weights for each chunk ----
 
 FN void fetch_weights(const Params &p, u32 item, u32 slot) {
   const u32 to = shared_at(slot * STAGE_BYTES), full = Stages(shared_at(BARRIERS_AT)).full(slot);
-  const int rank = blockIdx.x % SHARERS, chunk = item - HEAD_STEPS - INPUT_STEPS;
+  const int chunk = item - HEAD_STEPS - INPUT_STEPS;
   if (HAS_HEAD && item < HEAD_STEPS) {
     constexpr int BYTES = HEAD_COLUMNS * Head::DEPTH * 2;
     barrier_expect(full, HEAD_ROWS_BYTES + BYTES);
-    load_weights<SHARERS>(to + HEAD_ROWS_BYTES, weights_at<Head>(p, item, 0), full, BYTES, rank);
+    load_bytes(to + HEAD_ROWS_BYTES, weights_at<Head>(p, item, 0), full, BYTES);
   } else if (chunk < 0) {
     barrier_expect(full, TILE_ROWS * Wide::DEPTH * 2);
   } else {
     barrier_expect(full, WIDE_BYTES + TAIL_COLUMNS * 128);
 #pragma unroll
     for (int step = 0; step < Wide::STEPS; step++)
-      load_weights<SHARERS>(to + step * WIDE_STEP_BYTES, weights_at<Wide>(p, step, 64 * chunk), full,
-                            WIDE_STEP_BYTES, rank);
-    if (HAS_TAIL)
-      load_weights<SHARERS>(to + WIDE_BYTES, weights_at<Tail>(p, chunk, 0), full, TAIL_COLUMNS * 128, rank);
+      load_bytes(to + step * WIDE_STEP_BYTES, weights_at<Wide>(p, step, 64 * chunk), full, WIDE_STEP_BYTES);
+    if (HAS_TAIL) load_bytes(to + WIDE_BYTES, weights_at<Tail>(p, chunk, 0), full, TAIL_COLUMNS * 128);
   }
 }
 
@@ -78,7 +71,7 @@ FN void produce(const Params &p) {
   wait_for_inputs();
 #pragma unroll
   for (int item = 0; item < EARLY; item++) fetch_rows(p, item, item, row, pixel);
-  for (u32 item = EARLY; has_tile(p, row);
+  for (u32 item = EARLY; row < Wide::rows(p);
        item = 0, row += gridDim.x * TILE_ROWS, pixel = pixel_of<Wide>(p, row))
     for (; item < ITEMS; item++, ring.advance()) {
       ring.wait_empty();
@@ -111,7 +104,7 @@ struct Conveyor {
 
   // The slot is free once no store but the latest can be reading shared memory.
   __device__ void fetch(const Params &p, u32 into) {
-    if (has_tile(p, tile_row) && elect_one()) {
+    if (tile_row < Wide::rows(p) && elect_one()) {
       store_wait_read<1>();
       if (strip < HEAD_STRIPS)
         fetch_strip<Head>(p, into, strip);
@@ -136,7 +129,10 @@ struct Conveyor {
                                           column, lane);
     use();
     if (!PASSES) return;
-    if (Product::IS_STORED) stage_strip<WIDTH<Product>>(at, halves, lane);
+    if (Product::IS_STORED)
+      stage_strip<WIDTH<Product>>(at, halves, lane);
+    else
+      async_fence(), sync_warp();
     if (elect_one()) {
       if constexpr (Product::IS_STORED) store_tile(Product::result_map(p), at, column, row);
       store_commit();
@@ -172,52 +168,62 @@ FN void take_inputs(Fragments &left, Stages &ring, int warp, int lane) {
 #pragma unroll
     for (int k = 0; k < Wide::DEPTH / 16; k++)
       load_matrices(left[step * Wide::DEPTH / 16 + k], swizzled<Wide::DEPTH>(rows + 32 * k));
+    async_fence(); // or the next copy into the slot can overtake these loads
     sync_warp();
     ring.advance();
     ring.release_last(lane);
   }
 }
 
-FN void run_wide_and_tail(const Params &p, Fragments &left, Stages &ring, Conveyor &conveyor, int row,
-                          int lane) {
-  float tail[HAS_TAIL ? TAIL_COLUMNS / 2 : 8], sums[32];
-  u32 halves[4][4];
-  if (HAS_TAIL) start_sums(tail, biases() + HEAD_COLUMNS + Wide::COLUMNS, lane), pin(tail);
-  pin(left);
-#pragma unroll 1
-  for (int chunk = 0; chunk < CHUNKS; chunk++) {
-    const u32 stage = shared_at(ring.slot * STAGE_BYTES);
-    start_sums(sums, biases() + HEAD_COLUMNS + 64 * chunk, lane);
-    ring.wait_full();
-    pin(sums);
-    mma_fence();
+FN void start_chunk(float (&sums)[32], Fragments &left, const Stages &ring) {
+  constexpr int PER_STEP = Wide::DEPTH / 16;
+  const u64 weights = operand<Wide::DEPTH>(shared_at(ring.slot * STAGE_BYTES));
+  ring.wait_full();
+  mma_fence();
 #pragma unroll
-    for (int k = 0; k < Wide::STEPS * Wide::DEPTH / 16; k++)
-      mma(sums, left[k],
-          operand<Wide::DEPTH>(stage) + k / (Wide::DEPTH / 16) * (WIDE_STEP_BYTES / 16) +
-              k % (Wide::DEPTH / 16) * 2);
-    mma_commit();
+  for (int k = 0; k < Wide::STEPS * PER_STEP; k++)
+    mma(sums, left[k], weights + k / PER_STEP * (WIDE_STEP_BYTES / 16) + k % PER_STEP * 2);
+  mma_commit();
+}
+
+// While a chunk is stored, Tail takes it and the next one is multiplied. Nothing is in flight between two
+// calls, or the assembler would add waits of its own.
+template <bool IS_LAST, int N>
+FN void finish_chunk(const Params &p, float (&sums)[32], float (&tail)[N], Fragments &left, Stages &ring,
+                     Conveyor &conveyor, int chunk, int row, int lane) {
+  u32 halves[4][4];
+  conveyor.finish<Wide>(p, halves, sums, 0, row, 64 * chunk, [&] {
+    if (!IS_LAST) start_sums(sums, biases() + HEAD_COLUMNS + 64 * (chunk + 1), lane), pin(sums);
     if (HAS_TAIL) {
-      mma_wait<1>();
-      if (chunk) ring.release_last(lane);
-    }
-    mma_wait<0>();
-    pin(sums);
-    ring.advance();
-    if (!HAS_TAIL) ring.release_last(lane);
-    conveyor.finish<Wide>(p, halves, sums, 0, row, 64 * chunk, [&] {
-      if (!HAS_TAIL) return;
       pin(halves);
       mma_fence();
 #pragma unroll
-      for (int k = 0; k < 4; k++) mma(tail, halves[k], operand<64>(stage + WIDE_BYTES) + 2 * k);
+      for (int k = 0; k < 4; k++)
+        mma(tail, halves[k], operand<64>(shared_at(ring.slot * STAGE_BYTES + WIDE_BYTES)) + 2 * k);
       mma_commit();
-    });
-  }
-  if (!HAS_TAIL) return;
+    }
+    ring.advance();
+    if (!HAS_TAIL) ring.release_last(lane);
+    if (!IS_LAST) start_chunk(sums, left, ring);
+  });
   mma_wait<0>();
-  pin(tail);
-  ring.release_last(lane);
+  if (!IS_LAST) pin(sums);
+  if (HAS_TAIL) pin(tail), ring.release_last(lane);
+}
+
+FN void run_wide_and_tail(const Params &p, Fragments &left, Stages &ring, Conveyor &conveyor, int row,
+                          int lane) {
+  float tail[HAS_TAIL ? TAIL_COLUMNS / 2 : 8], sums[32];
+  if (HAS_TAIL) start_sums(tail, biases() + HEAD_COLUMNS + Wide::COLUMNS, lane), pin(tail);
+  start_sums(sums, biases() + HEAD_COLUMNS, lane);
+  pin(sums), pin(left);
+  start_chunk(sums, left, ring);
+  mma_wait<0>();
+  pin(sums);
+#pragma unroll 1
+  for (int chunk = 0; chunk < CHUNKS - 1; chunk++)
+    finish_chunk<false>(p, sums, tail, left, ring, conveyor, chunk, row, lane);
+  finish_chunk<true>(p, sums, tail, left, ring, conveyor, CHUNKS - 1, row, lane);
 #pragma unroll
   for (int i = 0; i < TAIL_COLUMNS / WIDTH<Tail>; i++) {
     u32 last[WIDTH<Tail> / 16][4];
@@ -230,7 +236,7 @@ FN void consume(const Params &p, int warp, int lane) {
   Conveyor conveyor(warp);
   wait_for_inputs();
   for (int slot = 0; slot < SLOTS - 1; slot++) conveyor.fetch(p, slot);
-  for (int row = blockIdx.x * TILE_ROWS; has_tile(p, row); row += gridDim.x * TILE_ROWS) {
+  for (int row = blockIdx.x * TILE_ROWS; row < Wide::rows(p); row += gridDim.x * TILE_ROWS) {
     Fragments left;
 #if HAS_HEAD
     run_head<Head>(p, left, ring, conveyor, row + 16 * warp, warp, lane);
@@ -241,11 +247,11 @@ FN void consume(const Params &p, int warp, int lane) {
   if (elect_one()) store_wait_read<0>();
 }
 
-FN void set_up(const Params &p, int warp, int lane) {
-  if (warp == WARPS) {
-    Stages(shared_at(BARRIERS_AT)).init(lane, WARPS);
-    for (int i = lane; i < WARPS * SLOTS; i += 32)
-      barrier_init(shared_at(BARRIERS_AT + Stages::BARRIER_BYTES + 8 * i), 1);
+FN void set_up(const Params &p, int warp) {
+  if (warp <= WARPS && elect_one()) {
+    if (warp == WARPS) Stages(shared_at(BARRIERS_AT)).init(WARPS);
+    for (int slot = 0; warp < WARPS && slot < SLOTS; slot++)
+      barrier_init(Conveyor(warp).barriers + 8 * slot, 1);
     barrier_init_fence();
   }
   if (threadIdx.x == 0) {
@@ -262,26 +268,17 @@ FN void set_up(const Params &p, int warp, int lane) {
   }
 }
 
-#if SHARERS > 1
-CLUSTER_KERNEL(THREADS, RESIDENT, SHARERS) {
-#else
 KERNEL(THREADS, RESIDENT) {
-#endif
   const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   start_next_kernel();
-  set_up(p, warp, lane);
+  set_up(p, warp);
   sync_block();
-  if (SHARERS > 1) cluster_arrive(), cluster_wait();
   // With several consumers, a whole warpgroup fetches, so that it can hand them its registers.
   if (warp >= WARPS) {
     if constexpr (GROUPS > 1) release_registers<GROUPS == 2 ? 40 : 32>();
     if (warp == WARPS && elect_one()) produce(p);
-    sync_warp();
-    if (SHARERS > 1) cluster_arrive(), cluster_wait();
   } else {
     if constexpr (GROUPS > 1) claim_registers<GROUPS == 2 ? 232 : 160>();
     consume(p, warp, lane);
-    sync_warp();
-    if (SHARERS > 1) cluster_arrive(), cluster_wait();
   }
 }

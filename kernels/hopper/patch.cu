@@ -190,9 +190,9 @@ FN void consume(const Params &p, int group, int warp, int lane) {
 KERNEL(32 * WARPS + 64, RESIDENT) {
   const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   start_next_kernel();
-  if (warp == WARPS) Weights(shared_at(BARRIERS_AT)).init(lane, WARPS);
-  if (warp < STRIP_GROUPS) patches_of(warp).init(lane, 4 * COLUMN_GROUPS);
-  if (warp == 2 && lane < GROUPS) barrier_init(residual_barrier(lane), 1);
+  if (warp == WARPS && elect_one()) Weights(shared_at(BARRIERS_AT)).init(WARPS);
+  if (warp < STRIP_GROUPS && elect_one()) patches_of(warp).init(4 * COLUMN_GROUPS);
+  if (warp < GROUPS && elect_one()) barrier_init(residual_barrier(warp), 1);
   if (warp == 3 && lane == 0) prefetch_map(Filter::map(p)), prefetch_map(Product::result_map(p));
   barrier_init_fence();
   sync_block();

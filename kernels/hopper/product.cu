@@ -169,10 +169,11 @@ KERNEL(32 * WARPS + 32, RESIDENT) {
   const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const Block block(p);
   start_next_kernel();
-  if (warp == WARPS) {
-    Stages(block.barriers).init(lane, WARPS);
-    if (lane < WARPS) barrier_init(block.warp_barrier(lane), 1);
-    if (lane == 0 && SPLIT > 1) barrier_expect(block.warp_barrier(0), RESULT_BYTES);
+  if (warp == WARPS && elect_one()) {
+    Stages(block.barriers).init(WARPS);
+    for (int i = 0; i < (Product::HAS_RESIDUAL && SLOTS ? WARPS : SPLIT > 1); i++)
+      barrier_init(block.warp_barrier(i), 1);
+    if (SPLIT > 1) barrier_expect(block.warp_barrier(0), RESULT_BYTES);
     barrier_init_fence();
   } else if (threadIdx.x == 0) {
     prefetch_input_maps<Product>(p);

@@ -36,11 +36,11 @@ template <int LENGTH, int BLOCKS = 1> struct Ring {
   __device__ u32 full(u32 which) const { return barriers + 16 * which; }
   __device__ u32 empty(u32 which) const { return barriers + 16 * which + 8; }
 
-  // Lane n of a warp sets up slot n.
-  __device__ void init(int lane, int consumer_warps) const {
-    if (lane >= LENGTH) return;
-    barrier_init(full(lane), 1);
-    barrier_init(empty(lane), consumer_warps * BLOCKS);
+  // By one thread.
+  __device__ void init(int consumer_warps) const {
+#pragma unroll
+    for (int i = 0; i < LENGTH; i++)
+      barrier_init(full(i), 1), barrier_init(empty(i), consumer_warps * BLOCKS);
   }
   __device__ void advance() {
     if (++slot == LENGTH) slot = 0, parity ^= 1;

@@ -7,13 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #ifdef __SANITIZE_ADDRESS__
 enum { CHUNK_BYTES = 0 }; /* every allocation gets its own red zones */
 #else
 enum { CHUNK_BYTES = 32 << 10 };
 #endif
-enum { WIDE_ALIGNMENT = 64 };
+enum { WIDE_ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
 
 typedef struct Chunk {
   struct Chunk *next;
@@ -41,13 +42,16 @@ static char *aligned(char *at, size_t alignment) { return at + (-(uintptr_t)at &
 static char *add_chunk(Arena *arena, size_t bytes) {
   Chunk *chunk = calloc(1, sizeof *chunk + WIDE_ALIGNMENT + bytes);
   if (!chunk) return NULL;
+  /* Weights are written once, so page faults are most of their cost. */
+  if (bytes >= 2 * (size_t)HUGE_PAGE)
+    madvise(aligned((char *)chunk, HUGE_PAGE), bytes - HUGE_PAGE, MADV_HUGEPAGE);
   chunk->next = arena->chunks;
   arena->chunks = chunk;
   return aligned((char *)(chunk + 1), WIDE_ALIGNMENT);
 }
 
 static void *try_alloc(Arena *arena, size_t bytes) {
-  if (bytes >= CHUNK_BYTES / 4) return add_chunk(arena, bytes);
+  if (bytes + 1 > CHUNK_BYTES / 4) return add_chunk(arena, bytes);
   char *at = arena->free ? aligned(arena->free, bytes >= 256 ? WIDE_ALIGNMENT : 16) : NULL;
   if (!at || at + bytes > arena->end) {
     at = add_chunk(arena, CHUNK_BYTES);

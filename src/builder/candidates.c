@@ -1,11 +1,12 @@
 #include "builder/candidates.h"
 
+#include <fnmatch.h>
 #include <math.h>
 #include <stdlib.h>
 
 /* How many tactics of one length a timed search tries, and how far behind the best guess they may be. */
-enum { SHORTLIST = 8 };
-static const double SHORTLIST_MARGIN = 2;
+enum { SHORTLIST = 5 };
+static const double SHORTLIST_MARGIN = 1.3;
 
 static Hash hash_dim(Hash so_far, Dim dim) { return hash_integer(so_far, dim_optimum(dim)); }
 
@@ -67,6 +68,13 @@ static bool makes_shortlist(const Search *search, int rank, double behind) {
          (rank < SHORTLIST && behind <= SHORTLIST_MARGIN);
 }
 
+static bool passes_filter(const Search *search, const Tactic *tactic) {
+  const char *pattern = search->options->tactic_filter;
+  return !pattern ||
+         fnmatch(pattern, arena_format(search->arena, "%s %s", tactic->family->name, tactic->name),
+                 FNM_EXTMATCH) == 0;
+}
+
 static void list_candidates(Search *search, Place *place) {
   const Site *site = &place->site;
   Tactics tactics = {0};
@@ -83,6 +91,7 @@ static void list_candidates(Search *search, Place *place) {
   qsort(ranked, (size_t)tactics.count, sizeof(Tactic *), by_length_then_estimate);
   for (int i = 0, rank = 0; i < tactics.count; i++) {
     const Tactic *tactic = ranked[i];
+    if (!tactic->family->general && !passes_filter(search, tactic)) continue;
     if (!best || best->unit_count != tactic->unit_count) rank = 0;
     if (rank && !makes_shortlist(search, rank, tactic->estimate / best->estimate)) continue;
     Candidate *candidate = tactic == tactics.items ? place->reference : write_out(search, site, tactic);
@@ -93,6 +102,53 @@ static void list_candidates(Search *search, Place *place) {
   if (!place->candidates.count || place->candidates.items[0]->tactic.unit_count > 1)
     fail(KILN_INVALID_ARGUMENT, "%s needs more scratch memory than the workspace allows; raise --workspace",
          candidate_nodes(place, place->reference));
+}
+
+/* The least time from each place to the region's end. */
+static double *times_to_end(const Region *region) {
+  double *rest = NEW(region->places->site.arena, double, region->count + 1);
+  for (int i = region->count - 1; i >= 0; i--) {
+    const Place *place = &region->places[i];
+    rest[i] = INFINITY;
+    EACH(candidate, place->candidates)
+      rest[i] = fmin(rest[i], (*candidate)->seconds + rest[i + (*candidate)->tactic.unit_count]);
+    /* The reference serves where every candidate was wrong or dropped, but only if nothing else can. */
+    if (isinf(rest[i])) rest[i] = (place->reference ? 1 : 0) + rest[i + 1];
+  }
+  return rest;
+}
+
+/* Compiling is most of a build. A candidate goes if the best cover through it is far behind the best of all.
+ */
+static void drop_hopeless(Region *region) {
+  if (!region->count) return;
+  const double *rest = times_to_end(region);
+  double *reach = NEW(region->places->site.arena, double, region->count + 1);
+  for (int i = 1; i <= region->count; i++) reach[i] = INFINITY;
+  for (int i = 0; i < region->count; i++) {
+    Place *place = &region->places[i];
+    if (!place->reference) reach[i + 1] = reach[i];
+    int kept = 0;
+    EACH(at, place->candidates) {
+      const double seconds = (*at)->seconds;
+      const int end = i + (*at)->tactic.unit_count;
+      reach[end] = fmin(reach[end], reach[i] + seconds);
+      if (reach[i] + seconds + rest[end] - rest[0] <= seconds * (1 - 1 / SHORTLIST_MARGIN))
+        place->candidates.items[kept++] = *at;
+    }
+    place->candidates.count = kept;
+  }
+}
+
+/* A candidate is tried if it shares a unit with another, or is not to be trusted. */
+static void mark_contested(Region *region) {
+  for (Place *place = region->places; place < region->places + region->count; place++)
+    EACH(candidate, place->candidates)
+      for (int k = 0; k < (*candidate)->tactic.unit_count; k++) place[k].ways++;
+  for (Place *place = region->places; place < region->places + region->count; place++)
+    EACH(candidate, place->candidates)
+      for (int k = 0; k < (*candidate)->tactic.unit_count; k++)
+        place->contested |= place[k].ways > 1 || !(*candidate)->tactic.family->general;
 }
 
 static void open_bodies(Search *search, Place *place, const Node *node);
@@ -110,10 +166,9 @@ static Region *region_of_units(Search *search, Units units) {
       open_bodies(search, place, first);
     else if (first->op != OP_READ_SIZE)
       list_candidates(search, place);
-    EACH(candidate, place->candidates)
-      for (int k = 0; k < (*candidate)->tactic.unit_count; k++)
-        place[k].contested |= place->candidates.count > 1;
   }
+  if (search->timed && search->options->search != KILN_SEARCH_EXHAUSTIVE) drop_hopeless(region);
+  mark_contested(region);
   return region;
 }
 
@@ -180,19 +235,17 @@ static void open_bodies(Search *search, Place *place, const Node *node) {
 
 void region_choose(Region *region) {
   if (!region->count) return;
-  double *rest = NEW(region->places->site.arena, double, region->count + 1);
-  for (int i = region->count - 1; i >= 0; i--) {
+  const double *rest = times_to_end(region);
+  for (int i = 0; i < region->count;) {
     Place *place = &region->places[i];
-    place->chosen = place->reference; /* if every candidate was wrong */
-    rest[i] = place->reference ? INFINITY : rest[i + 1];
+    double least = INFINITY;
+    place->chosen = place->reference;
     EACH(candidate, place->candidates) {
       const double total = (*candidate)->seconds + rest[i + (*candidate)->tactic.unit_count];
-      if (total < rest[i]) rest[i] = total, place->chosen = *candidate;
+      if (total < least) least = total, place->chosen = *candidate;
     }
-    if (isinf(rest[i])) rest[i] = place->reference->tactic.estimate + rest[i + 1];
+    i += place->chosen ? place->chosen->tactic.unit_count : 1;
   }
-  for (Place *place = region->places; place < region->places + region->count; place++)
-    for (int k = 1; place->chosen && k < place->chosen->tactic.unit_count; k++) place[k].chosen = NULL;
 }
 
 void candidate_want(Kernels *kernels, const Candidate *candidate) {

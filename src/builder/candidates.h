@@ -18,7 +18,8 @@ typedef struct Place {
   Site site;
   ARRAY(Candidate *) candidates; /* none for control flow */
   Candidate *reference;          /* the plain way to run this one unit; not always among the candidates */
-  bool contested;                /* more than one way covers it */
+  int ways;                      /* candidates that cover it */
+  bool contested;                /* its candidates are to be checked and timed */
   Candidate *chosen;             /* NULL where an earlier place's choice covers it */
 
   /* Control flow: the bodies, and the copies that come before them, end each of them, and follow them. */

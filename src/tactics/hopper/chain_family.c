@@ -16,7 +16,7 @@ typedef struct Chain {
 
 typedef struct Choice {
   const Chain *chain;
-  int groups, resident, sharers, slots, stages;
+  int groups, resident, slots, stages;
 } Choice;
 
 static bool has(const Chain *chain, int role) { return chain->products[role].unit_count > 0; }
@@ -73,7 +73,7 @@ static bool match_chain(const Site *site, const int *unit_counts, Chain *chain) 
 static int registers(const Chain *chain) {
   const int for_head = columns(chain, HEAD) / 2 + 32;
   const int for_wide = depth(chain, WIDE) / 4 + 48 + columns(chain, TAIL) / 2;
-  return (int)max_of(for_head, for_wide) + 24;
+  return (int)max_of(for_head, for_wide) + (has(chain, HEAD) ? 28 : 24);
 }
 
 static int stage_bytes(const Choice *c) {
@@ -90,16 +90,13 @@ static int bytes_beside_stages(const Choice *c) {
 }
 
 static Dim tile_count(const Choice *c) {
-  return dim_times(dim_ceil_div(c->chain->products[WIDE].rows, dim_of(64 * (int64_t)c->groups * c->sharers)),
-                   c->sharers);
+  return dim_ceil_div(c->chain->products[WIDE].rows, dim_of(64 * (int64_t)c->groups));
 }
 
 static double estimate(const Choice *c, const Site *site) {
-  const DeviceInfo *device = site->device;
   const Chain *chain = c->chain;
-  const double tiles = (double)dim_optimum(tile_count(c)), rows = 64 * c->groups;
-  const double in_turn = ceil(tiles / device->multiprocessors),
-               together = fmin(in_turn, c->resident) * c->groups;
+  const double rows = 64 * c->groups, in_turn = turns(site, tile_count(c));
+  const double together = fmin(in_turn, c->resident) * c->groups;
   double weights = 0, finished = 0;
   for (int role = HEAD; role < ROLES; role++) {
     weights += 2.0 * depth(chain, role) * columns(chain, role);
@@ -108,34 +105,30 @@ static double estimate(const Choice *c, const Site *site) {
   const double moved =
       rows * 2 *
       (depth(chain, has(chain, HEAD) ? HEAD : WIDE) + 2 * columns(chain, WIDE) + columns(chain, TAIL));
-  const double multiplying = rows * weights / (device->fp16_flops / device->multiprocessors);
-  const double working = fmax(multiplying, (multiplying + finished * c->groups * 5e-9) / fmin(together, 1.6));
-  const double busy = in_turn * fmax(working, (weights + moved) / MULTIPROCESSOR_INTAKE);
-  const double from_l2 = tiles * (weights / c->sharers + moved) / (L2_OVER_MEMORY * device->bytes_per_second);
-  return STEP_LATENCY + overlapped(busy, from_l2, memory_seconds(site, chain->unit_count)) +
-         0.5e-6 * c->sharers;
+  const double multiplying = multiplying_seconds(site, rows * weights);
+  const double stalled = finished * c->groups * 6.6e-9 + 0.6 * multiplying / c->stages;
+  const double busy =
+      in_turn * fmax(0.8 * multiplying + stalled / together, (weights + moved) / MULTIPROCESSOR_INTAKE);
+  return kernel_seconds(site, chain->unit_count, busy);
 }
 
 static void offer(const Site *site, const Chain *chain, Tactics *tactics) {
   static const struct {
     int groups, resident, registers, slots;
-  } shapes[] = {{1, 1, 255, 5}, {1, 2, 168, 4}, {2, 1, 232, 3},
-                {2, 1, 232, 5}, {3, 1, 160, 3}, {3, 1, 160, 4}};
-  for (int i = 0; i < COUNT_OF(shapes); i++)
-    for (int sharers = 1; sharers <= 2; sharers++) {
-      Choice choice = {chain, shapes[i].groups, shapes[i].resident, sharers, shapes[i].slots, 0};
-      const int room = shared_budget(site->device, choice.resident) - bytes_beside_stages(&choice);
-      choice.stages = (int)min_of(room / stage_bytes(&choice), MOST_STAGES);
-      if (choice.stages < 3 || registers(chain) > shapes[i].registers) continue;
-      const char *name =
-          arena_format(site->arena, "%d rows, %d stages, %d slots, %d resident%s", 64 * choice.groups,
-                       choice.stages, choice.slots, choice.resident, sharers > 1 ? ", multicast" : "");
-      PUSH(site->arena, *tactics,
-           (Tactic){.unit_count = chain->unit_count,
-                    .name = name,
-                    .estimate = estimate(&choice, site),
-                    .choice = arena_copy(site->arena, &choice, sizeof choice)});
-    }
+  } shapes[] = {{1, 1, 255, 5}, {1, 2, 168, 4}, {2, 1, 232, 3}, {2, 1, 232, 5}, {3, 1, 160, 3}};
+  for (int i = 0; i < COUNT_OF(shapes); i++) {
+    Choice choice = {chain, shapes[i].groups, shapes[i].resident, shapes[i].slots, 0};
+    const int room = shared_budget(site->device, choice.resident) - bytes_beside_stages(&choice);
+    choice.stages = (int)min_of(room / stage_bytes(&choice), MOST_STAGES);
+    if (choice.stages < 3 || registers(chain) > shapes[i].registers) continue;
+    const char *name = arena_format(site->arena, "%d rows, %d stages, %d slots, %d resident",
+                                    64 * choice.groups, choice.stages, choice.slots, choice.resident);
+    PUSH(site->arena, *tactics,
+         (Tactic){.unit_count = chain->unit_count,
+                  .name = name,
+                  .estimate = estimate(&choice, site),
+                  .choice = arena_copy(site->arena, &choice, sizeof choice)});
+  }
 }
 
 static void propose(const Site *site, Tactics *tactics) {
@@ -158,7 +151,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"GROUPS", c->groups},
                               {"THREADS", threads},
                               {"RESIDENT", c->resident},
-                              {"SHARERS", c->sharers},
+
                               {"SLOTS", c->slots},
                               {"STAGES", c->stages},
                               {"STAGE_BYTES", stage_bytes(c)}};
@@ -174,7 +167,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                      (Transport){is_first ? rows : 0, rows, .strip_width = product->columns % 64 ? 32 : 64,
                                  .unstored = site_keeps(site, chain->unit_count, product->result)});
   }
-  const int64_t room = max_of(site->device->multiprocessors * c->resident / c->sharers, 1) * c->sharers;
+  const int64_t room = (int64_t)site->device->multiprocessors * c->resident;
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));
   launch->step.threads = threads;
   launch->step.shared_bytes = c->stages * stage_bytes(c) + bytes_beside_stages(c);

@@ -13,18 +13,25 @@ static inline int shared_budget(const DeviceInfo *device, int resident) {
   return (device->shared_per_multiprocessor / resident - 1024) / 128 * 128;
 }
 
-/* Measured on an H100, in seconds and bytes a second. */
-#define STEP_LATENCY 1.9e-6 /* from one kernel's end to that of a dependent one that does next to nothing */
-#define MULTIPROCESSOR_INTAKE 1e11 /* from L2 into one multiprocessor */
-#define L2_OVER_MEMORY 2.2         /* all of L2's bandwidth, in memory bandwidths */
+/* ---- Estimates. Their constants, here and in each family, are fitted to an H100's timings. ---- */
 
-/* Tensors that are small beside the L2 cache mostly stay in it. */
-static inline double memory_seconds(const Site *site, int unit_count) {
-  const double bytes = (double)dim_optimum(site_work(site, unit_count).bytes);
-  return bytes / site->device->bytes_per_second * (bytes > (double)site->device->l2_bytes / 2 ? 1 : 0.5);
+#define MULTIPROCESSOR_INTAKE 9e10 /* bytes a second from L2 */
+
+/* How many of the blocks the busiest multiprocessor runs. */
+static inline double turns(const Site *site, Dim blocks) {
+  return fmax(ceil((double)dim_optimum(blocks) / site->device->multiprocessors), 1);
 }
 
-/* Three kinds of work side by side hide one another, but not quite. */
-static inline double overlapped(double a, double b, double c) {
-  return 0.9 * fmax(a, fmax(b, c)) + 0.1 * (a + b + c);
+/* On one multiprocessor. */
+static inline double multiplying_seconds(const Site *site, double flops) {
+  return flops * site->device->multiprocessors / site->device->fp16_flops;
+}
+
+/* A kernel that keeps a multiprocessor `busy` for so long. Memory traffic hides behind that, but not quite,
+ * and tensors that fit the L2 cache mostly stay in it. */
+static inline double kernel_seconds(const Site *site, int unit_count, double busy) {
+  const double bytes = (double)dim_optimum(site_work(site, unit_count).bytes), between_kernels = 1.4e-6;
+  const double moving =
+      bytes / site->device->bytes_per_second * (bytes > 0.8 * (double)site->device->l2_bytes ? 1.05 : 0.45);
+  return between_kernels + pow(pow(busy, 5) + pow(moving, 5), 0.2);
 }

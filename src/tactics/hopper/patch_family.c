@@ -52,23 +52,13 @@ static bool share_out_memory(Choice *c, const DeviceInfo *device) {
 }
 
 static double estimate(const Choice *c, const Site *site) {
-  const DeviceInfo *device = site->device;
-  const Product *product = c->product;
-  const double tiles = (double)dim_optimum(tile_count(c)), in_turn = ceil(tiles / device->multiprocessors);
-  const double strips = c->strip_groups * c->parts, pixels = 8 * c->height;
-  const double multiplying = strips * c->column_groups * 128 * fmax(pixels, 48 + pixels / 1.7) *
-                             product->steps * product->depth / (device->fp16_flops / device->multiprocessors);
-  const double fetched =
-      strips * patch_bytes(c) * (double)ceil_div(product->inputs[0].channels, product->depth) +
-      (c->kept ? 0 : product->steps * weights_bytes(c)) +
-      strips * c->column_groups * pixels * (product->residual ? 256 : 128);
-  const double finishing = 0.3e-6 + c->parts * pixels * 2.5e-9;
-  const bool takes_turns = c->resident > 1 || (c->strip_groups > 1 && c->kept);
-  const double busy =
-      in_turn * fmax(multiplying, fetched / MULTIPROCESSOR_INTAKE) + finishing * (takes_turns ? 1 : in_turn);
-  const double from_l2 = tiles * fetched / (L2_OVER_MEMORY * device->bytes_per_second);
-  return STEP_LATENCY + overlapped(busy, from_l2, memory_seconds(site, 1)) +
-         (c->resident == 1 ? 0.8e-6 : 0.4e-6);
+  const double in_turn = turns(site, tile_count(c)), pixels = 8 * c->height;
+  const double together = fmin(in_turn, c->resident) * (c->strip_groups > 1 ? 1.4 : 1);
+  const double products = c->strip_groups * c->parts * c->column_groups * c->product->steps;
+  const double multiplying =
+      multiplying_seconds(site, products * 128 * c->product->depth * fmax(0.95 * pixels, 32 + 0.44 * pixels));
+  const double finishing = 0.38e-6 + c->parts * pixels * 1.5e-9;
+  return kernel_seconds(site, 1, in_turn * (multiplying + finishing / together));
 }
 
 static void offer(const Site *site, Choice choice, Tactics *tactics) {

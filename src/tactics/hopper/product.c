@@ -102,6 +102,7 @@ bool product_match(const Site *whole, int first, int unit_count, Product *produc
   site.units += first;
   site.unit_count = unit_count;
   *product = (Product){.unit_count = unit_count, .input_count = unit_count};
+  ASSERT(unit_count == 1 || unit_count == 2);
   const Value *sums[2] = {0};
   for (int i = 0; i < unit_count; i++) {
     const Node *anchor = site.units[i].anchor;

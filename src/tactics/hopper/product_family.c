@@ -49,23 +49,20 @@ static bool share_out_memory(Choice *c, const DeviceInfo *device) {
 }
 
 static double estimate(const Choice *c, const Site *site) {
-  const DeviceInfo *device = site->device;
-  const double tiles = (double)dim_optimum(tile_count(c)) * c->split * c->sharers;
-  const double depth = (double)ceil_div(c->product->steps, c->split) * c->product->depth;
-  const double in_turn = ceil(tiles / device->multiprocessors), area = (double)c->rows * c->columns;
-  /* Under 64 columns, reading the rows from shared memory takes longer than multiplying them. */
-  const double multiplying = 2 * c->rows * fmax(c->columns, 32 + c->columns / 1.5) * depth /
-                             (device->fp16_flops / device->multiprocessors);
-  const double moved = area * (c->product->residual ? 4 : 2) / c->split;
-  const double intake = (2 * depth * (c->rows + c->columns) + moved) / MULTIPROCESSOR_INTAKE;
-  const double from_l2 = tiles * (2 * depth * (c->rows + (double)c->columns / c->sharers) + moved) /
-                         (L2_OVER_MEMORY * device->bytes_per_second);
-  const double finishing = area / c->split / c->groups * (c->staged ? 4e-11 : 1e-10);
-  const double busy =
-      in_turn * fmax(multiplying, intake) + finishing * (c->resident > 1 && !c->one_tile ? 1 : in_turn);
-  return STEP_LATENCY + overlapped(busy, from_l2, memory_seconds(site, c->product->unit_count)) +
-         (c->split > 1 ? 0.35e-6 : 0) + (c->staged ? 0.4e-6 : 0) + (c->sharers > 1 ? 0.5e-6 : 0) +
-         (c->resident == 1 ? 0.5e-6 : 0);
+  const double in_turn = turns(site, dim_times(tile_count(c), (int64_t)c->split * c->sharers));
+  const double together = fmin(in_turn, c->resident), area = (double)c->rows * c->columns;
+  const double depth = c->product->depth, steps = (double)ceil_div(c->product->steps, c->split) * in_turn;
+  /* Reading the rows from shared memory slows a narrow tile. */
+  const double multiplying =
+      multiplying_seconds(site, 2 * c->rows * fmax(c->columns, 29 + 0.87 * c->columns) * depth);
+  const double fetching = 2 * depth * (c->rows + c->columns) / MULTIPROCESSOR_INTAKE;
+  const double waiting = steps > c->stages ? 0.94e-6 / c->stages / together : 0;
+  const double finishing = area / c->split / c->groups * (c->staged ? 0.75e-10 : 1.36e-10) / together +
+                           (c->split > 1 ? area * 1.6e-10 : 0);
+  return kernel_seconds(site, c->product->unit_count,
+                        steps * fmax(fmax(multiplying, fetching), waiting) + in_turn * finishing) +
+         (c->split > 1 ? 0.57e-6 : 0) + (c->sharers > 1 ? 0.3e-6 : 0) +
+         (!c->staged && in_turn > 1 ? 0.24e-6 : 0);
 }
 
 static void offer(const Site *site, Choice choice, Tactics *tactics) {
@@ -111,9 +108,8 @@ static void offer_walking_tiles(const Site *site, const Product *product, Tactic
     for (int sharers = 1; sharers <= 2; sharers++) {
       Choice choice = {product, tiles[i].rows, tiles[i].columns, tiles[i].groups, tiles[i].resident,
                        1,       sharers,       .staged = true};
-      const int64_t count = dim_optimum(tile_count(&choice)) * sharers;
-      if (count * 4 < site->device->multiprocessors) continue;
-      if (sharers == 1 || (product->steps >= 4 && choice.columns >= 128)) offer(site, choice, tactics);
+      if (sharers == 1 || (product->steps >= 4 && choice.columns == MOST_TILE_COLUMNS && choice.groups > 1))
+        offer(site, choice, tactics);
     }
 }
 

@@ -92,15 +92,13 @@ static Dim tile_count(const Choice *c) {
 }
 
 static double estimate(const Choice *c, const Site *site) {
-  const DeviceInfo *device = site->device;
-  const double tiles = (double)(dim_optimum(tile_count(c)) * ceil_div(c->stem->product.columns, 64));
-  const double multiplying = convolution_rows(c) * 2048.0 * c->stem->steps * c->pixels /
-                             (device->fp16_flops / device->multiprocessors);
+  const double in_turn = turns(site, dim_times(tile_count(c), ceil_div(c->stem->product.columns, 64)));
+  const double multiplying =
+      multiplying_seconds(site, convolution_rows(c) * 2048.0 * c->stem->steps * c->pixels);
   const double waiting =
-      0.7e-6 * ceil(patch_cells(c) / 768.0) + convolution_rows(c) * (0.1e-6 + 2e-9 * c->pixels);
-  const double busy = fmax(ceil(tiles / device->multiprocessors) * multiplying * 1.2,
-                           ceil(tiles / device->multiprocessors / c->resident) * (multiplying + waiting));
-  return STEP_LATENCY + overlapped(busy, 0, memory_seconds(site, c->stem->unit_count));
+      0.8e-6 * ceil(patch_cells(c) / 768.0) + convolution_rows(c) * (0.1e-6 + 2e-9 * c->pixels);
+  return kernel_seconds(site, c->stem->unit_count,
+                        in_turn * (multiplying + waiting / fmin(in_turn, c->resident)));
 }
 
 static void offer(const Site *site, const Stem *found, Tactics *tactics) {
