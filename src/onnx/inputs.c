@@ -129,7 +129,7 @@ static void name_default_batch(Scope *scope, Input *input, Table *named) {
 
 static _Noreturn void ask_for_shape(Arena *arena, const Input *input) {
   Text shape = {.arena = arena};
-  for (int axis = 0; axis < input->rank; axis++) {
+  for (int axis = 0; input->declared && axis < input->rank; axis++) {
     const Pb__Dimension *dim = input->declared->dims[axis];
     if (dim->value > 0)
       text_format(&shape, "%s%" PRId64, axis ? "x" : "", dim->value);

@@ -205,7 +205,8 @@ Value *matrix_product(Value *a, Value *b) {
   if (b_is_vector) b = insert_axis(b, 1);
   int rank = rank_of(a) > rank_of(b) ? rank_of(a) : rank_of(b);
   Value *product = op_matmul(op_raise_rank(a, rank), op_raise_rank(b, rank));
-  return drop_axes(product, (unsigned)a_is_vector << (rank - 2) | (unsigned)b_is_vector << (rank - 1));
+  if (a_is_vector) product = pick(product, rank - 2, ZERO);
+  return b_is_vector ? pick(product, rank_of(product) - 1, ZERO) : product;
 }
 
 Loop loop_begin(const Call *call, Dim limit, Value *condition, Value **carried, int count) {

@@ -77,7 +77,7 @@ static Value *lower_split(Call *call) {
   if (!sizes.count) sizes = even_parts(call->graph, total, dim_ceil_div(total, dim_of(count)), count);
   expect(sizes.count == count, "it has %d sizes for %d outputs", sizes.count, count);
   Values parts = split_by_sizes(x, axis, sizes);
-  for (int i = 0; i < count; i++) set_result(call, i, parts.items[i]);
+  for (int i = 0; i < parts.count; i++) set_result(call, i, parts.items[i]);
   return NULL;
 }
 
