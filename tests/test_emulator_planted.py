@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -30,6 +31,7 @@ HOST_FAULTS = {
     # The verifier takes its lifetimes from the same place, so only results can show this one.
     "buffers that die when written": ("plan/lifetimes.c", "life->last = (int)max_of(", "(void)max_of("),
 }
+SYMPTOMS = r"Not equal to tolerance|array_equal|kernel \S+(, block|: deadlock)|disagrees with|overlap"
 
 
 def plant(monkeypatch, old, new):
@@ -39,11 +41,10 @@ def plant(monkeypatch, old, new):
 
 def assert_fails(*arguments, build=BUILD):
     command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", *arguments]
-    environment = os.environ | {"KILN_BUILD": str(build)}
+    environment = os.environ | {"KILN_BUILD": str(build), "KILN_EMULATOR_SLOWDOWN": "1000"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED, result.stdout
-    assert "could not compile" not in result.stdout
-    return result.stdout
+    assert re.search(rf"^[E>] .*({SYMPTOMS})", result.stdout, re.MULTILINE), result.stdout
 
 
 def test_resnet_passes_with_nothing_planted(emulator, tmp_path):
@@ -53,9 +54,7 @@ def test_resnet_passes_with_nothing_planted(emulator, tmp_path):
 @pytest.mark.parametrize(("old", "new"), KERNEL_FAULTS.values(), ids=KERNEL_FAULTS)
 def test_resnet_notices_a_faulty_kernel(emulator, monkeypatch, tmp_path, old, new):
     plant(monkeypatch, old, new)
-    with pytest.raises(
-        (AssertionError, tensorkiln.KilnError), match=r"Not equal to tolerance|kernel \S+, block"
-    ):
+    with pytest.raises((AssertionError, tensorkiln.KilnError), match=SYMPTOMS):
         check_resnet(tmp_path, [2])
 
 
@@ -90,5 +89,11 @@ def library_with(folder, file, old, new):
 @pytest.mark.parametrize(("file", "old", "new"), HOST_FAULTS.values(), ids=HOST_FAULTS)
 def test_resnet_notices_live_buffers_that_overlap(emulator, tmp_path, file, old, new):
     build = library_with(tmp_path, file, old, new)
-    output = assert_fails("-m", "not slow", "tests/test_emulator_resnet.py", build=build)
-    assert "overlap" in output or "Not equal to tolerance" in output
+    assert_fails("tests/test_emulator_resnet.py", "-k", "saved_and_loaded", build=build)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "old", "new"), HOST_FAULTS.values(), ids=HOST_FAULTS)
+def test_the_case_list_notices_live_buffers_that_overlap(emulator, tmp_path, file, old, new):
+    build = library_with(tmp_path, file, old, new)
+    assert_fails("-m", "not slow", "tests/test_hopper_kernels.py", build=build)

@@ -6,6 +6,8 @@ import pytest
 import tensorkiln
 from support import assert_close, reference, small_resnet
 
+pytest_plugins = ["emulator.fixtures"]
+
 
 def check_resnet(folder, batches, search="heuristic"):
     """Returns the engine's description."""
@@ -24,6 +26,13 @@ def test_resnet_is_built_saved_and_loaded(gpu, tmp_path):
     assert "wgmma" in json.dumps(check_resnet(tmp_path, (1, 2, 3, 9, 16, 1)))
 
 
+@pytest.mark.parametrize("sm", ["89", pytest.param("75", marks=pytest.mark.slow)])
+def test_resnet_on_a_card_before_hopper(emulator, monkeypatch, tmp_path, sm):
+    monkeypatch.setenv("KILN_EMULATOR_SM", sm)
+    assert "wgmma" not in json.dumps(check_resnet(tmp_path, [2]))
+
+
 @pytest.mark.slow
-def test_tuned_resnet(gpu, tmp_path):
+def test_tuned_resnet(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_EMULATOR_SLOWDOWN", "1000")
     assert "wgmma" in json.dumps(check_resnet(tmp_path, (2, 3), "timed"))
