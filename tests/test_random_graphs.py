@@ -325,6 +325,29 @@ def test_cpu(seed):
     check_seed(seed, 2e-4, device="cpu")
 
 
+@pytest.mark.parametrize("seed", seeds(150))
+def test_cpu_convolutions_of_unusual_geometry(seed):
+    """oneDNN has many kernels, each with its own handling of edges and of leftover channels."""
+    pick, g = random.Random(seed).choice, Graph(seed=seed)
+    axes = range(pick([1, 2, 2, 2, 3]))
+    group = pick([1, 1, 1, 2, 3, 8, 19])
+    channels, filters = (group * pick([1, 1, 1, 2, 8] if group > 3 else CHANNELS[:-2]) for _ in range(2))
+    pointwise = pick([True, False, False, False])
+    kernel = [1 if pointwise else pick([1, 2, 3, 3, 5, 9]) for _ in axes]
+    dilations, strides = ([pick([1, 1, 1, 2, 3, 5]) for _ in axes] for _ in range(2))
+    pads = [0 if pointwise else pick([0, 0, 1, 1, 2, 4, 11]) for _ in [*axes, *axes]]
+    least = [max((kernel[k] - 1) * dilations[k] + 1 - pads[k] - pads[k + len(axes)], 1) for k in axes]
+    x = g.input(
+        "x", [pick([1, 2]), channels, *(size + pick([0, 1, 2, 7, 24 // len(axes)]) for size in least)]
+    )
+    geometry = {"group": group, "dilations": dilations, "strides": strides, "pads": pads}
+    y, residual = (g.conv(x, channels, filters, kernel, pick([True, False]), **geometry) for _ in range(2))
+    y = pick([lambda: y, lambda: g.Add(y, residual)])()
+    g.output(pick([g.Identity, g.Relu, lambda z: g.Clip(z, 0.05, 1.0)])(y))
+    fast, plain = (tensorkiln.build(g.bytes(), device="cpu", reference=flag) for flag in (False, True))
+    assert_close(fast.run(g.feeds()), plain.run(g.feeds()))
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-4), ("fp16", 2e-2)])
 @pytest.mark.parametrize("seed", seeds(3))
 def test_gpu(gpu, real_gpu, seed, precision, tolerance):
