@@ -85,7 +85,7 @@ def torch_classifiers(weights: Arrays, pixels: np.ndarray, device: str) -> dict[
 
     torch.backends.cudnn.benchmark = True
     network = torch_resnet(weights, device)
-    host = torch.tensor(pixels, pin_memory=device != "cpu")
+    host = torch.tensor(pixels) if device == "cpu" else torch.tensor(pixels).pin_memory()
     photo = host.to(device)
     mean, std = (torch.tensor(values, device=device).view(3, 1, 1) * 255 for values in (MEAN, STD))
 
