@@ -129,6 +129,7 @@ CASES = {
 
 def check(name, gpu, caplog, monkeypatch, everything):
     monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "4")  # so that blocks take several tiles
+    monkeypatch.setenv("KILN_EMULATOR_SLOWDOWN", "1000")  # so that the tuner repeats little
     make, kinds = CASES[name]
     g = Graph()
     make(g)

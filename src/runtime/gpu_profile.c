@@ -25,25 +25,45 @@ double gpu_context_time(kiln_context *context, int repeats) {
   return seconds_since_start(state);
 }
 
-static double time_prefix(kiln_context *context, Arena *parent, int count, int repeats) {
-  enum { ROUNDS = 5 };
+/* Steps `first` to `end` of the present schedule, loaded and run once. */
+static Launcher *launch_stretch(kiln_context *context, Arena *arena, int first, int end) {
   const kiln_engine *engine = context->engine;
   const GpuContext *state = context->state;
-  Steps prefix = state->bucket->schedule->steps;
-  prefix.count = count;
-  Arena *arena = arena_create(parent);
-  Launcher *launcher = launcher_create(arena, engine->gpu, engine->signature.dims, &prefix,
+  Steps *stretch = NEW(arena, Steps, 1);
+  for (int i = first; i < end; i++) {
+    const Step *whole = &state->bucket->schedule->steps.items[i];
+    Step step = *whole;
+    step.after.count = step.after.capacity = 0;
+    EACH(earlier, whole->after)
+      if (*earlier >= first) PUSH(arena, step.after, *earlier - first);
+    PUSH(arena, *stretch, step);
+  }
+  Launcher *launcher = launcher_create(arena, engine->gpu, engine->signature.dims, stretch,
                                        ((const GpuEngine *)engine->state)->functions);
   launcher_run(launcher, context->sizes, state->bucket->buffers, true, state->stream);
-  double least = INFINITY;
-  for (int round = 0; round < ROUNDS; round++) {
-    CU(cuEventRecord(state->start, state->stream));
-    for (int i = 0; i < repeats; i++)
+  return launcher;
+}
+
+/* What step `last` adds to the steps from `first` on. The two are timed in turns, since clocks drift. */
+static double added_seconds(kiln_context *context, Arena *parent, int first, int last) {
+  enum { ROUNDS = 5, REPEATS = 4 };
+  const GpuContext *state = context->state;
+  Arena *arena = arena_create(parent);
+  Launcher *launchers[] = {first < last ? launch_stretch(context, arena, first, last) : NULL,
+                           launch_stretch(context, arena, first, last + 1)};
+  double least[] = {launchers[0] ? INFINITY : 0, INFINITY};
+  for (int turn = 0; turn < 2 * ROUNDS; turn++) {
+    Launcher *launcher = launchers[turn % 2];
+    if (!launcher) continue;
+    /* The first run only keeps the card busy while the others are queued. */
+    for (int i = 0; i <= REPEATS; i++) {
+      if (i == 1) CU(cuEventRecord(state->start, state->stream));
       launcher_run(launcher, context->sizes, state->bucket->buffers, false, state->stream);
-    least = fmin(least, seconds_since_start(state) / repeats);
+    }
+    least[turn % 2] = fmin(least[turn % 2], seconds_since_start(state) / REPEATS);
   }
   arena_destroy(arena);
-  return least;
+  return fmax(least[1] - least[0], 0);
 }
 
 static void report_floors(kiln_context *context, const Step *step, json_t *entry) {
@@ -59,20 +79,18 @@ static void report_floors(kiln_context *context, const Step *step, json_t *entry
 }
 
 void gpu_context_profile(kiln_context *context, Arena *scratch, json_t *report) {
-  enum { MOST_REPEATS = 20 };
-  const double round_seconds = 2e-3;
-  const double whole = gpu_context_time(context, 1);
-  const int repeats = (int)fmax(1, fmin(MOST_REPEATS, round_seconds / whole));
+  /* Enough to put the caches in the network's state. A longer run-up adds more noise than a step takes. */
+  const double run_up = 200e-6;
+  gpu_context_time(context, 1);
   const Steps *steps = &((const GpuContext *)context->state)->bucket->schedule->steps;
+  bool needs_real_data = false; /* as branches and loops do, which only a start at the inputs gives */
+  EACH(step, *steps) needs_real_data |= step->kind != STEP_LAUNCH;
 
   double *ends = NEW(scratch, double, steps->count + 1);
-  for (int count = 1; count <= steps->count; count++)
-    ends[count] = time_prefix(context, scratch, count, repeats);
-  /* Noise only adds time, so a prefix takes no longer than any longer one was seen to. */
-  for (int count = steps->count - 1; count > 0; count--) ends[count] = fmin(ends[count], ends[count + 1]);
-
   json_t *list = report_add(report, "steps", json_array());
-  for (int i = 0; i < steps->count; i++) {
+  for (int i = 0, first = 0; i < steps->count; i++) {
+    while (!needs_real_data && first < i && ends[i] - ends[first + 1] >= run_up) first++;
+    ends[i + 1] = ends[i] + added_seconds(context, scratch, first, i);
     json_t *entry = report_step(list, steps->items[i].nodes, steps->items[i].tactic);
     report_add(entry, "ms", json_real(1e3 * (ends[i + 1] - ends[i])));
     report_floors(context, &steps->items[i], entry);
