@@ -3,6 +3,7 @@
 The emulator stands in for the card while engines are planned, and saves the sources. Nothing is run.
 """
 
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -78,11 +79,11 @@ def other_operators():
     return g
 
 
-def sources_by_file(folder, search):
+def sources_by_file(folder, searches):
     """What the builder compiles for layers of real sizes, by the file that holds the kernel."""
     resnet = small_resnet(size=224, width=64, blocks=(2, 2, 1), classes=1000)
     builds = [(resnet, "fp16", 1), (resnet, "fp16", 64), (resnet, "fp32", 8), (other_operators(), "fp16", 8)]
-    for graph, precision, batch in builds:
+    for (graph, precision, batch), search in itertools.product(builds, searches):
         shapes = {"input": [batch, *graph.inputs["input"][0][1:]]}
         options = {"precision": precision, "search": search, "shapes": shapes, "no_cache": True}
         with suppress(EnoughError):
@@ -94,12 +95,14 @@ def sources_by_file(folder, search):
 
 
 @pytest.mark.parametrize(
-    ("search", "sample"), [("heuristic", 20), pytest.param("timed", 60, marks=pytest.mark.slow)]
+    ("searches", "sample"),
+    [(["heuristic"], 20), pytest.param(["heuristic", "timed"], 40, marks=pytest.mark.slow)],
+    ids=["guessed", "shortlisted"],
 )
-def test_kernels_neither_spill_nor_serialise(emulator, monkeypatch, tmp_path, search, sample):
+def test_kernels_neither_spill_nor_serialise(emulator, monkeypatch, tmp_path, searches, sample):
     monkeypatch.setenv("KILN_EMULATOR_DUMP", str(tmp_path))
     monkeypatch.setenv("KILN_EMULATOR_L2_BYTES", str(50 << 20))
-    sources = sources_by_file(tmp_path, search)
+    sources = sources_by_file(tmp_path, searches)
     for file in KERNELS.rglob("*.cu"):
         name = str(file.relative_to(KERNELS))
         if file.parent.name in WHOLE_SOURCES:
