@@ -130,7 +130,7 @@ static Value *lower_linear_attention(Call *call) {
 }
 
 const Operator attention_operators[] = {
-    ROW("Attention", 7, lower_attention),
+    ROW("Attention", 7, lower_attention, .note = "A query that may see no key gives zeros."),
     ROW("LinearAttention", 6, lower_linear_attention, .widens = true),
     ROW("RotaryEmbedding", 4, lower_rotary_embedding, .widens = true),
     {0},
