@@ -4,9 +4,7 @@
  * registers: a thread takes a tile that is a vector both ways. */
 #include "tactics/general/space.h"
 
-#include <string.h>
-
-enum { THREADS = 128, BYTES_IN_FLIGHT = 16, MAX_REPEATS = 8 };
+enum { THREADS = 128, BYTES_IN_FLIGHT = 16, MAX_REPEATS = 8, SECTOR_BYTES = 32 };
 
 /* A box of the result, which one launch stores. */
 typedef struct Piece {
@@ -17,50 +15,96 @@ typedef struct Piece {
   const void *state;
 } Piece;
 
-static const char *compute(const Site *site, Formula *formula, const Piece *piece, Dim *index) {
-  if (piece->shape.rank) index[piece->axis] = dim_add(index[piece->axis], piece->start);
+/* A piece's shape, with an axis in two wherever operands are strided in its two digits. */
+typedef struct Digits {
+  Shape shape;
+  int64_t radix[MAX_RANK]; /* for each axis of the piece; 1 where it is whole */
+} Digits;
+
+static Digits digits_of(const Shape *shape, const Probe *probe) {
+  Digits digits = {0};
+  for (int k = 0; k < shape->rank; k++) {
+    const bool has_room = digits.shape.rank + shape->rank - k < MAX_RANK;
+    const int64_t radix = digits.radix[k] = probe && has_room ? probe_radix(probe, k) : 1;
+    shape_append(&digits.shape, dim_div(dim_settle(shape->dims[k]), dim_of(radix)));
+    if (radix > 1) shape_append(&digits.shape, dim_of(radix));
+  }
+  return digits;
+}
+
+/* The element at these digits, and its index in the result. */
+static const char *compute(const Site *site, Formula *formula, const Piece *piece, const Digits *digits,
+                           const Dim *at, Dim *index) {
+  for (int k = 0; k < piece->shape.rank; k++) {
+    index[k] = dim_add(dim_times(*at++, digits->radix[k]), k == piece->axis ? piece->start : dim_of(0));
+    if (digits->radix[k] > 1) index[k] = dim_add(index[k], *at++);
+  }
   if (piece->prepare) piece->prepare(formula, index, piece->state);
   return formula_value(formula, site_result(site), index);
 }
 
-static Streams streams_of(const Site *site, const Piece *piece) {
+static Probe probe_piece(const Site *site, const Piece *piece, const Digits *digits) {
   Probe probe = probe_create(site);
+  const Dim *at = probe_add_axes(&probe, &digits->shape);
   Dim index[MAX_RANK];
-  memcpy(index, probe_add_axes(&probe, &piece->shape), (size_t)piece->shape.rank * sizeof *index);
-  Streams streams = {0};
-  if (!piece->prepare) {
-    compute(site, probe.formula, piece, index);
-    streams = probe_streams(&probe);
-  }
-  Stream result = stream_of_value(site_result(site));
+  if (!piece->prepare) compute(site, probe.formula, piece, digits, at, index);
+  return probe;
+}
+
+/* The result's comes last. */
+static Streams streams_of(const Site *site, const Piece *piece, const Digits *digits) {
+  const Probe probe = probe_piece(site, piece, digits);
+  const Stream whole = stream_of_value(site_result(site));
+  Streams streams = probe_streams(&probe);
+  Stream result = {.element_bytes = whole.element_bytes};
   result.bytes = (double)dim_optimum(shape_elements(&piece->shape)) * result.element_bytes;
+  for (int k = 0, digit = 0; k < piece->shape.rank; k++) {
+    result.strides[digit++] = whole.strides[k] * digits->radix[k];
+    if (digits->radix[k] > 1) result.strides[digit++] = whole.strides[k];
+  }
   PUSH(site->arena, streams, result);
   return streams;
+}
+
+/* The axis along which the stream goes on where the result's order would leave its sector; else NO_AXIS. */
+static int crossing_axis(const Space *space, const Stream *stream) {
+  const int inner = space->runs->axes[0];
+  const int64_t shared = stream->strides[inner] == 1 ? dim_optimum(space->runs->extent) : 1;
+  if (!stream->strides[inner] || shared * stream->element_bytes >= SECTOR_BYTES) return NO_AXIS;
+  for (int at = stream->strides[inner] == 1 ? 2 : 1; at < space->run_count; at++)
+    if (stream->strides[space->runs[at].axes[0]] == shared) return space->runs[at].axes[0];
+  return NO_AXIS;
 }
 
 static Space choose_space(const Streams *streams, const Shape *shape) {
   const Stream *result = &streams->items[streams->count - 1], *crosswise = NULL;
   Space space = space_create(shape, result->strides);
   if (!space.run_count) return space;
-  const int inner = space.runs->axes[0];
-  int cross = NO_AXIS;
-  EACH(stream, *streams) {
-    const int axis = shortest_stride(stream->strides, shape->rank);
-    if (axis == NO_AXIS || stream->strides[axis] != 1 || stream->strides[inner] <= 1) continue;
-    if (stream->bytes * 8 < result->bytes || (crosswise && crosswise->bytes >= stream->bytes)) continue;
-    crosswise = stream;
-    cross = axis;
+  EACH(stream, *streams)
+    if (stream != result && crossing_axis(&space, stream) != NO_AXIS && stream->bytes * 8 >= result->bytes &&
+        (!crosswise || crosswise->bytes < stream->bytes))
+      crosswise = stream;
+  if (!crosswise) {
+    space_vectorise(&space, 0, vector_width(streams), result->strides, NO_AXIS);
+    return space;
   }
-  const int width = crosswise ? 16 / result->element_bytes : vector_width(streams);
-  space_vectorise(&space, 0, (int)min_of(width, crosswise ? 8 : 16), result->strides, cross);
-  if (crosswise)
-    space_cross(&space, cross, (int)min_of(16 / crosswise->element_bytes, 8), crosswise->strides);
+  const int cross = crossing_axis(&space, crosswise), width = (int)min_of(16 / result->element_bytes, 8);
+  space_lengthen(&space, 0, (int64_t)8 * width, result->strides, cross);
+  space_vectorise(&space, 0, width, result->strides, cross);
+  /* Where one vector is the whole run, neighbouring threads should store neighbouring vectors. */
+  const bool single =
+      dim_is(space.runs->extent, space.runs->tile) && result->strides[cross] * result->element_bytes == 16;
+  const int64_t across = 16 / (crosswise->element_bytes * power_of_two_from(crosswise->strides[cross]));
+  space_cross(&space, cross, single ? 1 : (int)max_of(min_of(across, 8), 1), crosswise->strides);
   return space;
 }
 
 static void emit_piece(const Site *site, Recipe *recipe, const Piece *piece) {
-  const Streams streams = streams_of(site, piece);
-  const Space space = choose_space(&streams, &piece->shape);
+  const Digits whole = digits_of(&piece->shape, NULL);
+  const Probe probe = probe_piece(site, piece, &whole);
+  const Digits digits = digits_of(&piece->shape, &probe);
+  const Streams streams = streams_of(site, piece, &digits);
+  const Space space = choose_space(&streams, &digits.shape);
   const Dim items = space_items(&space);
   const int lanes = space_lanes(&space);
   /* Where vectors are short, a thread takes several items so that as many bytes are on their way. */
@@ -72,9 +116,9 @@ static void emit_piece(const Site *site, Recipe *recipe, const Piece *piece) {
     const Dim first = dim_times(dim_plus(dim_times(kernel.block, repeats), repeat), THREADS);
     const Dim item = kernel_guard_item(&kernel, dim_add(first, kernel.thread), items);
     for (int lane = 0; lane < lanes; lane++) {
-      Dim index[MAX_RANK];
-      const Dim before = formula_guard(kernel.formula, space_index(&space, item, lane, index));
-      const char *element = compute(site, kernel.formula, piece, index);
+      Dim at[MAX_RANK], index[MAX_RANK];
+      const Dim before = formula_guard(kernel.formula, space_index(&space, item, lane, at));
+      const char *element = compute(site, kernel.formula, piece, &digits, at, index);
       formula_store(kernel.formula, site_result(site), index, element);
       formula_unguard(kernel.formula, before);
     }

@@ -138,12 +138,11 @@ static void propose(const Site *site, Tactics *tactics) {
     count++;
   }
   qsort(best, (size_t)count, sizeof *best, compare_seconds);
-  bool all_split = true;
-  for (int k = 0; k < min_of(count, OFFERED); k++) {
-    offer_tiling(site, tactics, &best[k]);
-    all_split &= best[k].splits > 1;
-  }
-  if (all_split) offer_tiling(site, tactics, &unsplit); /* for a small workspace */
+  /* The first is what others are checked against: one kernel to compile, and no workspace. */
+  offer_tiling(site, tactics, &unsplit);
+  for (int k = 0; k < min_of(count, OFFERED); k++)
+    if (best[k].splits > 1 || best[k].rows != unsplit.rows || best[k].columns != unsplit.columns)
+      offer_tiling(site, tactics, &best[k]);
 }
 
 /* ---- Writing ---- */

@@ -50,12 +50,20 @@ static ReducePlan lay_out(const Site *site, bool large_tiles) {
   if (slides) {
     if (plan.kept.run_count && plan.kept.runs->axes[0] == 1)
       space_vectorise(&plan.kept, 0, width, NULL, NO_AXIS);
-    if (anchor->op == OP_CONV && depth_strides[depth.rank - 1] == 1)
-      space_tile(&plan.depth, depth.rank - 1, 4);
-    /* Neighbouring windows share the most loads at stride 1. */
-    const int neighbours = anchor->window.stride[anchor->window.rank - 1] > 1 ? 2
-                           : MAX_KEPT_LANES / width > 7                       ? 7
-                                                                              : 4;
+    /* A few filters over many channels: a thread takes all filters, and neighbours share a pixel's channels.
+     */
+    const bool few_filters =
+        anchor->op == OP_CONV && anchor->window.groups == 1 && dim_optimum(kept->dims[1]) <= 4;
+    if (few_filters) space_tile(&plan.kept, 1, 4);
+    if (anchor->op == OP_CONV && depth_strides[depth.rank - 1] == 1) {
+      space_tile(&plan.depth, depth.rank - 1, few_filters ? width : 4);
+      if (few_filters && plan.by_rows)
+        plan.across =
+            (int)min_of(power_of_two_from(dim_optimum(depth.dims[depth.rank - 1]) / width + 1) / 2, 8);
+    }
+    /* Neighbouring windows share loads, most of all at stride 1. */
+    const bool strided = anchor->window.stride[anchor->window.rank - 1] > 1;
+    const int neighbours = strided ? 1 + (anchor->op == OP_CONV) : MAX_KEPT_LANES / width > 7 ? 7 : 4;
     if (large_tiles) space_tile(&plan.kept, kept->rank - 1, neighbours);
     return plan;
   }
@@ -76,7 +84,7 @@ static void divide_work(const Site *site, ReducePlan *plan, int64_t share) {
   const bool rereads = stores_terms(site) || reductions_of(site).count > 1;
   const int64_t side = plan->by_rows ? 1 : min_of(power_of_two_from(kept), 8);
   const int64_t most = (rereads && plan->by_rows ? 1024 : 256) / side;
-  int64_t across = 1;
+  int64_t across = max_of(plan->across, 1);
   for (; across < most && depth > across; across *= 2) {
     const int64_t each = ceil_div(depth, across);
     const bool idle = kept * across < busy && each > share;
@@ -124,11 +132,14 @@ static void offer_once(const Site *site, Tactics *tactics, ReducePlan plan, doub
 static void offer_plan(const Site *site, Tactics *tactics, ReducePlan plan, int64_t share,
                        double efficiency) {
   divide_work(site, &plan, share);
+  /* Without a split, it saves a launch and needs no workspace, but may leave most of the card idle. A product
+   * offers that first, as it is compiled just to check faster families against. */
+  ReducePlan whole = plan;
+  whole.splits = 1;
+  const double whole_seconds = estimate_seconds(site, 1, efficiency / plan.splits);
+  if (is_product(site->units->anchor)) offer_once(site, tactics, whole, whole_seconds);
   offer_once(site, tactics, plan, estimate_seconds(site, 1, efficiency));
-  /* Without a split, it saves a launch and needs no workspace, but may leave most of the card idle. */
-  const int splits = plan.splits;
-  plan.splits = 1;
-  offer_once(site, tactics, plan, estimate_seconds(site, 1, efficiency / splits));
+  offer_once(site, tactics, whole, whole_seconds);
 }
 
 void reduce_propose(const Site *site, Tactics *tactics) {

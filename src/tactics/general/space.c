@@ -1,6 +1,8 @@
 /* Deals the elements of a shape out to threads. */
 #include "tactics/general/space.h"
 
+#include "ir/dim_terms.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,6 +48,10 @@ static bool grow_run(Space *space, int at, const int64_t *strides, int spared) {
   return false;
 }
 
+void space_lengthen(Space *space, int at, int64_t least, const int64_t *strides, int spared) {
+  while (dim_optimum(space->runs[at].extent) < least && grow_run(space, at, strides, spared)) continue;
+}
+
 void space_vectorise(Space *space, int at, int width, const int64_t *strides, int spared) {
   if (at >= space->run_count) return;
   Run *run = &space->runs[at];
@@ -71,6 +77,7 @@ void space_cross(Space *space, int axis, int width, const int64_t *strides) {
   const Run crosswise = space->runs[at];
   memmove(&space->runs[2], &space->runs[1], (size_t)(at - 1) * sizeof crosswise);
   space->runs[1] = crosswise;
+  space_lengthen(space, 1, (int64_t)BRAID * width, strides, NO_AXIS);
   space_vectorise(space, 1, width, strides, NO_AXIS);
   const int braid = space->runs->tile == 1 ? 2 * BRAID : BRAID;
   if (dim_optimum(run_items(space->runs)) >= 2 * braid && dim_optimum(run_items(&space->runs[1])) > 1)
@@ -163,6 +170,19 @@ Streams probe_streams(const Probe *probe) {
     PUSH(probe->arena, streams, stream);
   }
   return streams;
+}
+
+int64_t probe_radix(const Probe *probe, int axis) {
+  const Reads reads = formula_reads(probe->formula);
+  EACH(read, reads)
+    EACH_TERM(term, read->offset)
+      for (int k = 0; k < term->degree; k++) {
+        const Atom *atom = term->atoms[k];
+        if (atom->kind == ATOM_MOD && dim_same(atom->a, probe->indices[axis]) && dim_is_constant(atom->b) &&
+            atom->b.offset > 1 && dim_divisible(probe->extents[axis], atom->b.offset))
+          return atom->b.offset;
+      }
+  return 1;
 }
 
 Stream stream_of_value(const Value *value) {

@@ -33,6 +33,8 @@ Space space_create(const Shape *shape, const int64_t *strides);
 /* Tiles a run by up to `width`, a power of two. It grows by the axes that follow it in memory, but for
  * `spared`, until that divides it; without strides it does not grow. */
 void space_vectorise(Space *space, int run, int width, const int64_t *strides, int spared);
+/* Grows a run likewise until it has this many elements. */
+void space_lengthen(Space *space, int run, int64_t least, const int64_t *strides, int spared);
 /* Tiles the axis by its largest divisor up to `most`, unless it is tiled already. */
 void space_tile(Space *space, int axis, int most);
 /* Makes the axis the second run and braids the two, for a tensor that lies crosswise. */
@@ -59,6 +61,8 @@ typedef struct Probe {
 Probe probe_create(const Site *site);
 const Dim *probe_add_axes(Probe *probe, const Shape *shape);
 Streams probe_streams(const Probe *probe);
+/* A constant by which reads divide this axis' index into two digits, as a pixel shuffle does; else 1. */
+int64_t probe_radix(const Probe *probe, int axis);
 
 Stream stream_of_value(const Value *value);
 /* The axis with the shortest stride that is not 0; NO_AXIS if there is none. */
