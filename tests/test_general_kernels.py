@@ -155,6 +155,7 @@ SEVERAL_TACTICS = [
     ),
     case("deep product", lambda g, a, b: g.Gemm(a, b, transA=1), [700, 20], [700, 24], marks=slow),
     case("one pixel", lambda g, x: g.Sigmoid(g.conv(x, 72, 22, 1)), [2, 72, 1, 1], marks=slow),
+    case("few filters", lambda g, x: g.conv(g.conv(x, 3, 20, 1), 20, 3, 3), [2, 3, 5, 10], marks=slow),
     case("few rows", lambda g, x: g.Relu(g.linear(x, 130, 20)), [3, 130], marks=slow),
     case("one row", lambda g, x: g.MatMul(x, g.weight(2100, 12)), [1, 2100], marks=slow),
     case("long sum", lambda g, x: g.Sqrt(g.ReduceSumSquare(x)), [40003]),
@@ -265,3 +266,14 @@ def test_indices_past_32_bits(gpu, real_gpu):
     results = tensorkiln.build(g.bytes(), device=gpu, search="heuristic").run(feeds)
     assert_close(results["sums"][::-1000], feeds["a"][::-1000] + feeds["b"])
     assert_close(results["largest"], feeds["a"].T + feeds["b"].max())
+
+
+def test_a_product_takes_the_maps_behind_a_transpose(check):
+    """As in ConvNeXt: channels-last products with a scale and a residual, between convolutions."""
+    g = Graph()
+    x = g.conv(g.input("x", [2, 8, 3, 5]), 8, 20, 1)
+    for _ in range(2):
+        y = g.Relu(g.MatMul(g.Transpose(x, perm=[0, 2, 3, 1]), g.weight(20, 20, scale=0.2)))
+        x = g.Add(g.Mul(g.weight(20, 1, 1), g.Transpose(y, perm=[0, 3, 1, 2])), x)
+    g.output(g.conv(x, 20, 20, 1))
+    assert len(check(g, search="heuristic")) == 4

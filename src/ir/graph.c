@@ -86,6 +86,19 @@ const Symbol *node_branch_symbol(const Node *node, int output, int axis) {
   return NULL;
 }
 
+bool node_is_transpose(const Node *node) {
+  if (!node || node->op != OP_VIEW) return false;
+  const Shape *from = &node_input(node, 0)->shape, *to = &node_output(node)->shape;
+  unsigned reached = 0;
+  for (int axis = 0; axis < from->rank; axis++) {
+    const ViewAxis *view = &node->view[axis];
+    const bool whole = view->axis != NO_AXIS && dim_same(from->dims[axis], to->dims[view->axis]);
+    if (!whole || view->step != 1 || !dim_is(view->start, 0)) return false;
+    reached |= 1u << view->axis;
+  }
+  return from->rank == to->rank && reached + 1 == 1u << to->rank;
+}
+
 Node *value_only_user(const Value *value) {
   if (value->is_output || !value->users.count) return NULL;
   Node *first = value->users.items[0];

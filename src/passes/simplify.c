@@ -7,6 +7,7 @@ void pass_simplify(Graph *graph) {
   pass_fold_small_constants(graph);
   pass_drop_identities(graph);
   pass_merge_views(graph);
+  pass_sink_transposes(graph);
   pass_fold_padding(graph);
   pass_fold_affine(graph);
   pass_split_transposed(graph);
