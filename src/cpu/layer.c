@@ -117,6 +117,7 @@ static Order matrix_order(const Tensor *tensor) {
 }
 
 static void prepare(LayerState *state, const OnednnProblem *problem, bool winograd) {
+  /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the bytes between fields are zeroed */
   if (state->prepared && memcmp(&state->problem, problem, sizeof *problem) == 0) return;
   forget_primitive(state);
   state->arena = arena_create(NULL);

@@ -108,6 +108,7 @@ static const Routine *compile_graph(Compilation *c, const Graph *graph);
 
 /* One node, or a chain of maps. */
 static Step compile_step(Compilation *c, Nodes nodes) {
+  ASSERT(nodes.count > 0);
   const Node *node = nodes.items[nodes.count - 1];
   Step step = {
       .node = node, .layer = NO_LAYER, .description = {origins(c->arena, &nodes), op_name(node->op)}};

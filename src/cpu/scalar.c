@@ -1,3 +1,8 @@
+/* GCC would turn each clamp into several blends, and leave long chains of dependent instructions in a row. */
+#ifndef __clang__
+#pragma GCC optimize("no-thread-jumps,no-tree-pre,no-tree-sink,unroll-loops,schedule-insns,sched-pressure")
+#endif
+
 #include "cpu/scalar.h"
 
 #include "cpu/approximate.h"
