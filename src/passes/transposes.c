@@ -6,9 +6,9 @@
 
 enum { LONGEST_CHAIN = 16 };
 
-/* The transposes made here that stand for a value with one user; the graph's own count is not yet renewed. */
 typedef struct Sinker {
-  Table sunk;
+  Table sunk; /* new transposes that stand for a value with one user, which the graph does not yet know */
+  bool changed;
 } Sinker;
 
 static bool is_transposed(const Value *value) {
@@ -68,16 +68,21 @@ static Value *sink_transpose(Node *node, void *state) {
     forth[back[axis]] = axis;
   }
   Value *operands[3] = {0};
-  for (int k = 0; k < node->inputs.count; k++) operands[k] = op_transpose(node_input(node, k), back);
+  /* Other transposes are not cancelled: they cost nothing, and a reduced precision stores what they give. */
+  for (int k = 0; k < node->inputs.count; k++) {
+    Value *operand = node_input(node, k);
+    operands[k] = operand == transposed ? node_input(operand->producer, 0) : op_transpose(operand, back);
+  }
   Value *sunk = op_transpose(apply_map(node, operands), forth);
   if (value_only_user(result) && is_transposed(sunk))
     *table_slot(&sinker->sunk, &sunk, sizeof(Value *)) = sunk;
+  sinker->changed = true;
   return sunk;
 }
 
 void pass_sink_transposes(Graph *graph) {
-  Sinker sinker = {{.arena = graph->arena}};
+  Sinker sinker = {.sunk.arena = graph->arena};
   graph_rewrite(graph, sink_transpose, &sinker);
-  pass_merge_views(graph);
-  pass_fold_small_constants(graph);
+
+  if (sinker.changed) pass_fold_small_constants(graph);
 }

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { QUAD = 4, OFFERED = 3, MAX_SPLITS = 16, SLIM = 16, THIN = 4 };
+enum { QUAD = 4, OFFERED = 3, MAX_SPLITS = 16, MOST_RESIDENT = 8, SLIM = 16, THIN = 4 };
 
 /* A result's index on an axis is row * batch.dims + batch; on the column axis, batch * columns + column. */
 typedef struct Matrices {
@@ -130,7 +130,7 @@ static void propose(const Site *site, Tactics *tactics) {
   for (int k = 0; k < COUNT_OF(tilings); k++) {
     Tiling tiling = tilings[k];
     if (size_of(number_type(node)) == 8 && tiling.rows > 64) continue;
-    for (; tiling.splits <= MAX_SPLITS; tiling.splits *= 2) {
+    for (; tiling.splits <= MAX_SPLITS; tiling.splits++) {
       tiling.seconds = tiling_seconds(site, &m, &tiling);
       if (tiling.splits == 1 && tiling.seconds < unsplit.seconds) unsplit = tiling;
       if (tiling.splits == 1 || tiling.seconds < best[count].seconds) best[count] = tiling;
@@ -247,6 +247,13 @@ static void add_partials(Formula *formula, const Dim *index, const void *state) 
   bind_sum(formula, product, sum);
 }
 
+/* Blocks that start while the kernel before still runs pile up on the multiprocessors that are free first.
+ * Asking for this much shared memory leaves each room for its share only. */
+static int64_t spreading_bytes(const DeviceInfo *device, Dim blocks) {
+  const int64_t share = max_of(ceil_div(dim_range(blocks).max, device->multiprocessors), 1);
+  return share > MOST_RESIDENT ? 0 : device->shared_per_multiprocessor / (share + 1) + 1;
+}
+
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const Node *node = site->units->anchor;
   const Tiling *tiling = tactic->choice;
@@ -267,7 +274,8 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
       dim_mul(dim_mul(product.tiles[0], product.tiles[1]), dim_times(product.batches, tiling->splits));
   Kernel kernel = kernel_create(site, recipe, "general/product.cu", blocks, threads_of(tiling));
   Launch *launch = kernel.launch;
-  launch->step.shared_bytes = 2 * tiling->depth * (tiling->rows + tiling->columns + 2 * QUAD) * number_bytes;
+  const int stages_bytes = 2 * tiling->depth * (tiling->rows + tiling->columns + 2 * QUAD) * number_bytes;
+  launch->step.shared_bytes = (int)max_of(stages_bytes, spreading_bytes(site->device, blocks));
   launch_define(launch, "NUMBER", "%s", device_type(number_type(node)));
   launch_define(launch, "ROWS", "%d", tiling->rows);
   launch_define(launch, "COLUMNS", "%d", tiling->columns);
