@@ -1,15 +1,14 @@
 """Times maps, reductions, transposes and concatenations on large tensors, against the card's bandwidth."""
 
 import argparse
-import math
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import numpy as np
 import onnx
+import tensorkiln
 
-from .command import BenchError, kiln, kiln_json, print_table
+from .command import Arrays, BenchError
 
 # Inputs, the output y, and the nodes, in ONNX's text form. T is the element type.
 CASES = {
@@ -32,18 +31,33 @@ CASES = {
     "odd softmax": ("T[300000,197] a", "T[300000,197]", "y = Softmax(a)"),
     "layer norm": ("T[65536,768] a, T[768] b, T[768] c", "T[65536,768]", "y = LayerNormalization(a, b, c)"),
 }
-ELEMENT_BYTES = {"float": 4, "float16": 2}
+ELEMENTS = {"float": np.float32, "float16": np.float16}
+NOISE = np.random.default_rng(0).standard_normal(100_003)
+SAMPLE_STEP = 1009
 
 
-def write_case(name: str, element: str, folder: Path) -> tuple[Path, int]:
-    """The model's file, and the bytes of its inputs and output."""
+def prepare(name: str, element: str) -> tuple[tensorkiln.Engine, Arrays, np.ndarray]:
+    """The engine, its inputs, and a sample of what the CPU makes of them."""
     inputs, output, nodes = CASES[name]
     ports = f"({inputs}) => ({output} y)".replace("T[", f"{element}[")
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> case {ports} {{ {nodes} }}')
-    path = folder / f"{list(CASES).index(name)}_{element}.onnx"
-    onnx.save(model, path)
-    shapes = [port.type.tensor_type.shape.dim for port in [*model.graph.input, *model.graph.output]]
-    return path, sum(math.prod(d.dim_value for d in shape) for shape in shapes) * ELEMENT_BYTES[element]
+    noise = NOISE.astype(ELEMENTS[element])
+    feeds = {
+        port.name: np.resize(noise, [d.dim_value for d in port.type.tensor_type.shape.dim])
+        for port in model.graph.input
+    }
+    expected = tensorkiln.build(model.SerializeToString(), device="cpu").run(feeds)["y"]
+    engine = tensorkiln.build(model.SerializeToString(), device="cuda", search="heuristic")
+    return engine, feeds, expected.ravel()[::SAMPLE_STEP].astype(np.float32)
+
+
+def bytes_per_second(name: str, engine: tensorkiln.Engine, feeds: Arrays, expected: np.ndarray) -> float:
+    context = engine.context()
+    result = context.run(feeds)["y"]
+    if not np.abs(result.ravel()[::SAMPLE_STEP] - expected).max() <= 2e-3 * np.abs(expected).max():
+        raise BenchError(f"{name} in {result.dtype} differs from the CPU's result")
+    moved = result.nbytes + sum(array.nbytes for array in feeds.values())
+    return float(moved / (1e-3 * context.time(feeds, 200)))
 
 
 def main() -> None:
@@ -53,24 +67,20 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    rows = []
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(8) as pool:
-        cases = {
-            name: [write_case(name, element, Path(folder)) for element in ELEMENT_BYTES]
-            for name in arguments.cases or CASES
+    print("| Case | FP32, GB/s | FP16, GB/s |\n|---|---|---|")
+    with ThreadPoolExecutor(4) as pool:
+        jobs = {
+            name: [pool.submit(prepare, name, each) for each in ELEMENTS] for name in arguments.cases or CASES
         }
-        paths = [path for files in cases.values() for path, _ in files]
-        list(pool.map(lambda path: kiln("verify", path, "--device=cuda", "--search=heuristic"), paths))
-        for name, files in cases.items():
-            rates = [
-                size / kiln_json("bench", path, "--device=cuda")["median_ms"] / 1e6 for path, size in files
-            ]
-            rows.append([name, *(f"{rate:.0f} ({rate / arguments.peak:.0%})" for rate in rates)])
-    print_table(["Case", *(f"{element}, GB/s" for element in ELEMENT_BYTES)], rows)
+        for name in list(jobs):
+            rates = [bytes_per_second(name, *job.result()) / 1e9 for job in jobs.pop(name)]
+            print(
+                "|", name, *(f"| {rate:.0f} ({rate / arguments.peak:.0%})" for rate in rates), "|", flush=True
+            )
 
 
 if __name__ == "__main__":
     try:
         main()
-    except BenchError as error:
+    except (BenchError, tensorkiln.KilnError) as error:
         sys.exit(str(error))
