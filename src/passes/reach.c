@@ -80,10 +80,11 @@ static void widen_by_view(const Walk *walk, const Node *node, Trace *trace) {
   trace->pixels += shift;
 }
 
-/* Along the position, indices that do not depend on the image resample it or reflect its border. */
+/* Along the position, indices that do not depend on the image are taken to resample it or reflect its border.
+ */
 static void widen_by_gather(const Walk *walk, const Node *node, Trace *trace) {
   const unsigned axes = trace->axes;
-  bool resamples = false;
+  double cell = 0;
   trace->axes = 0;
   for (int a = 0, operand = 1; a < node_input(node, 0)->shape.rank; a++) {
     const int followed = node->addressing.axis[a];
@@ -93,10 +94,12 @@ static void widen_by_gather(const Walk *walk, const Node *node, Trace *trace) {
     if (followed >= 0) trace->axes |= 1U << followed;
     for (int b = 0; indices && b < indices->shape.rank; b++)
       if (size_at(indices, b) > 1) trace->axes |= 1U << b;
-    resamples |= indices != NULL;
+    const double side =
+        axes == 1U << a ? INFINITY : fmax(walk->sides[0], walk->sides[1]); /* flattened, or not */
+    if (indices) cell = fmax(cell, side / (double)max_of(size_at(node_input(node, 0), a), 1));
   }
   coarsen(walk, node, trace);
-  if (resamples) trace->pixels += CUBIC_RADIUS * trace->cell;
+  trace->pixels += CUBIC_RADIUS * cell;
 }
 
 static void widen_by_pad(const Node *node, Trace *trace) {
