@@ -2,6 +2,7 @@
 
 #include "base/integer.h"
 #include "cpu/onednn.h"
+#include "cpu/parallel.h"
 #include "cpu/winograd.h"
 
 #include <math.h>
@@ -24,9 +25,10 @@ struct Layer {
 struct LayerState {
   Layer *layer;
   Arena *arena; /* of the primitive */
-  bool prepared, winograd;
+  bool prepared;
+  int threads; /* that each have a primitive, for Winograd's products; else 0 */
   OnednnProblem problem;
-  OnednnPrimitive *primitive;
+  OnednnPrimitive **primitives;
   const void *packed;
 };
 
@@ -116,15 +118,17 @@ static Order matrix_order(const Tensor *tensor) {
   return order;
 }
 
-static void prepare(LayerState *state, const OnednnProblem *problem, bool winograd) {
+static void prepare(LayerState *state, const OnednnProblem *problem, int threads) {
   /* NOLINTNEXTLINE(bugprone-suspicious-memory-comparison): the bytes between fields are zeroed */
-  if (state->prepared && memcmp(&state->problem, problem, sizeof *problem) == 0) return;
+  if (state->prepared && state->threads == threads && memcmp(&state->problem, problem, sizeof *problem) == 0)
+    return;
   forget_primitive(state);
   state->arena = arena_create(NULL);
-  state->primitive = onednn_create(state->arena, problem);
+  state->primitives = NEW(state->arena, OnednnPrimitive *, threads + 1);
+  for (int i = 0; i < max_of(threads, 1); i++) state->primitives[i] = onednn_create(state->arena, problem);
   memcpy(&state->problem, problem, sizeof *problem);
   state->prepared = true;
-  state->winograd = winograd;
+  state->threads = threads;
 }
 
 static float *borrow_floats(const Call *call, int64_t count) {
@@ -132,20 +136,20 @@ static float *borrow_floats(const Call *call, int64_t count) {
 }
 
 static size_t packed_bytes(const LayerState *state) {
-  return onednn_packed_bytes(state->primitive) * (state->winograd ? WINOGRAD_POINTS : 1);
+  return onednn_packed_bytes(state->primitives[0]) * (state->threads ? WINOGRAD_POINTS : 1);
 }
 
 static void *pack(const LayerState *state, const Call *call, char *packed) {
   Tensor weights = tensor_dense(call->pool, call->inputs[1], KILN_FLOAT32);
-  if (!state->winograd) {
-    onednn_pack(state->primitive, packed, weights.data);
+  if (!state->threads) {
+    onednn_pack(state->primitives[0], packed, weights.data);
     return packed;
   }
   int64_t pairs = weights.dims[0] * weights.dims[1];
   float *spread = borrow_floats(call, WINOGRAD_POINTS * pairs);
   winograd_spread_filter(spread, (float *)weights.data, weights.dims[1], weights.dims[0]);
   for (int point = 0; point < WINOGRAD_POINTS; point++)
-    onednn_pack(state->primitive, packed + (size_t)point * onednn_packed_bytes(state->primitive),
+    onednn_pack(state->primitives[0], packed + (size_t)point * onednn_packed_bytes(state->primitives[0]),
                 spread + point * pairs);
   return packed;
 }
@@ -153,9 +157,10 @@ static void *pack(const LayerState *state, const Call *call, char *packed) {
 static const void *find_or_pack(const LayerState *state, const Call *call) {
   Layer *layer = state->layer;
   EACH(packed, layer->packed)
-    if (onednn_reads(state->primitive, packed->packing)) return packed->data;
+    if (onednn_reads(state->primitives[0], packed->packing)) return packed->data;
   void *data = pack(state, call, arena_alloc(layer->arena, packed_bytes(state), 1));
-  PUSH(layer->arena, layer->packed, (PackedWeights){onednn_packing(layer->arena, state->primitive), data});
+  PUSH(layer->arena, layer->packed,
+       (PackedWeights){onednn_packing(layer->arena, state->primitives[0]), data});
   return data;
 }
 
@@ -197,15 +202,50 @@ static Tensor start_result(const Layer *layer, const Call *call, bool spent, Ord
   return result;
 }
 
+/* Each thread takes whole chunks through both transforms and the products, so that they never leave its
+ * cache. */
+typedef struct WinogradJob {
+  const Winograd *winograd;
+  OnednnPrimitive *const *primitives;
+  const char *weights;
+  float *memory;
+  int64_t floats_per_thread;
+  kiln_status *statuses;
+} WinogradJob;
+
+static void run_chunks(const WinogradJob *job, int64_t thread) {
+  const Winograd *w = job->winograd;
+  OnednnPrimitive *primitive = job->primitives[thread];
+  float *spread = job->memory + thread * job->floats_per_thread;
+  float *products = spread + WINOGRAD_POINTS * w->spread_stride,
+        *scratch = products + WINOGRAD_POINTS * w->product_stride;
+  size_t weight_bytes = onednn_packed_bytes(primitive);
+  for (int64_t chunk = thread * w->chunks_per_thread; chunk < (thread + 1) * w->chunks_per_thread; chunk++) {
+    winograd_spread(w, chunk, spread);
+    for (int point = 0; point < WINOGRAD_POINTS; point++)
+      onednn_run(primitive, scratch, spread + point * w->spread_stride,
+                 job->weights + (size_t)point * weight_bytes, NULL, products + point * w->product_stride);
+    winograd_collect(w, chunk, products);
+  }
+}
+
+static void run_threads(const void *job, int64_t begin, int64_t end) {
+  Attempt attempt;
+  TRY(attempt) {
+    for (int64_t thread = begin; thread < end; thread++) run_chunks(job, thread);
+  }
+  ((const WinogradJob *)job)->statuses[begin] = attempt.status;
+}
+
 static bool run_winograd(LayerState *state, const Call *call, Winograd *w, bool spent, Tensor *result) {
   OnednnProblem problem;
   start_problem(&problem, true);
+  problem.alone = true;
   describe_rows(&problem, w->chunk, w->inputs, w->outputs);
-  prepare(state, &problem, true);
-  if (!state->primitive) return false;
+  prepare(state, &problem, w->threads);
+  if (!state->primitives[0]) return false;
 
   const Layer *layer = state->layer;
-  const char *weights = packed_weights(state, call);
   Order order = order_channels_last(call->shape.rank);
   *result = start_result(layer, call, spent, order);
   w->x = floats_of(call, 0, order);
@@ -214,16 +254,16 @@ static bool run_winograd(LayerState *state, const Call *call, Winograd *w, bool 
   w->residual = layer->has_residual ? w->result : NULL;
   w->lowest = layer->lowest;
   w->highest = layer->highest;
-  w->spread = borrow_floats(call, WINOGRAD_POINTS * w->spread_stride);
-  w->products = borrow_floats(call, WINOGRAD_POINTS * w->product_stride);
-  for (int64_t first = 0; first < w->patches; first += w->chunk) {
-    winograd_spread(w, first);
-    for (int point = 0; point < WINOGRAD_POINTS; point++)
-      onednn_run(state->primitive, call->pool, w->spread + point * w->spread_stride,
-                 weights + (size_t)point * onednn_packed_bytes(state->primitive), NULL,
-                 w->products + point * w->product_stride);
-    winograd_collect(w, first);
-  }
+  int64_t scratch_bytes = round_up((int64_t)onednn_scratch_bytes(state->primitives[0]), 64);
+  int64_t floats =
+      WINOGRAD_POINTS * (w->spread_stride + w->product_stride) + scratch_bytes / (int64_t)sizeof(float);
+  kiln_status statuses[w->threads];
+  memset(statuses, 0, sizeof statuses);
+  parallel_for(w->threads, floats, run_threads,
+               &(WinogradJob){w, state->primitives, packed_weights(state, call),
+                              borrow_floats(call, w->threads * floats), floats, statuses});
+  for (int i = 0; i < w->threads; i++)
+    if (statuses[i]) fail(statuses[i], "oneDNN failed in a convolution's products");
   return true;
 }
 
@@ -254,11 +294,13 @@ static bool run_directly(LayerState *state, const Call *call, bool spent, Tensor
       describe_tensor(&problem.weights, &weights);
   }
   if (layer->has_bias) set_tensor(&problem.bias, 1, &problem.result.dims[1], (int64_t[]){1});
-  prepare(state, &problem, false);
-  if (!state->primitive) return false;
+  prepare(state, &problem, 0);
+  if (!state->primitives[0]) return false;
 
   *result = start_result(layer, call, spent, order);
-  onednn_run(state->primitive, call->pool, floats_of(call, 0, x_order),
+  onednn_run(state->primitives[0],
+             pool_borrow(call->pool, onednn_scratch_bytes(state->primitives[0]))->memory,
+             floats_of(call, 0, x_order),
              layer->convolves ? packed_weights(state, call) : floats_of(call, 1, weights_order),
              bias_of(layer, call), result->data);
   return true;

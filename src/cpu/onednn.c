@@ -4,6 +4,7 @@
 #include "base/log.h"
 
 #include <math.h>
+#include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 #include <pthread.h>
 #include <string.h>
@@ -199,7 +200,7 @@ static dnnl_primitive_t create_primitive(Arena *arena, dnnl_primitive_desc_t cho
   return primitive;
 }
 
-OnednnPrimitive *onednn_create(Arena *arena, const OnednnProblem *problem) {
+static OnednnPrimitive *create(Arena *arena, const OnednnProblem *problem) {
   const OnednnTensor *tensors[] = {&problem->x, &problem->weights, &problem->result, &problem->bias};
   MemoryLayout layouts[ARGUMENT_COUNT] = {0};
   for (int i = 0; i < COUNT_OF(tensors); i++)
@@ -232,6 +233,18 @@ OnednnPrimitive *onednn_create(Arena *arena, const OnednnProblem *problem) {
   CALL(stream_create, &p->stream, engine, dnnl_stream_default_flags);
   arena_defer(arena, release_stream, p->stream);
   return p;
+}
+
+/* A primitive divides its work among the threads that OpenMP offered when it was made. */
+OnednnPrimitive *onednn_create(Arena *arena, const OnednnProblem *problem) {
+  int threads = omp_get_max_threads();
+  OnednnPrimitive *primitive = NULL;
+  omp_set_num_threads(problem->alone ? 1 : threads);
+  Attempt attempt;
+  TRY(attempt) primitive = create(arena, problem);
+  omp_set_num_threads(threads);
+  rethrow(&attempt);
+  return primitive;
 }
 
 const OnednnPacking *onednn_packing(Arena *arena, const OnednnPrimitive *primitive) {
@@ -268,10 +281,10 @@ void onednn_pack(OnednnPrimitive *p, void *packed, const void *weights) {
   execute(p, p->packer, arguments, (const void *[]){weights, packed}, COUNT_OF(arguments));
 }
 
-void onednn_run(OnednnPrimitive *p, Pool *pool, const void *x, const void *weights, const void *bias,
+size_t onednn_scratch_bytes(const OnednnPrimitive *primitive) { return primitive->scratch_bytes; }
+
+void onednn_run(OnednnPrimitive *p, void *scratch, const void *x, const void *weights, const void *bias,
                 void *result) {
-  int mark = pool_mark(pool);
-  void *scratch = p->scratch_bytes ? pool_borrow(pool, p->scratch_bytes)->memory : NULL;
-  execute(p, p->primitive, p->arguments, (const void *[]){x, weights, result, bias, scratch}, ARGUMENT_COUNT);
-  pool_return(pool, mark);
+  execute(p, p->primitive, p->arguments,
+          (const void *[]){x, weights, result, bias, p->scratch_bytes ? scratch : NULL}, ARGUMENT_COUNT);
 }

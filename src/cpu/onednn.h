@@ -1,7 +1,7 @@
 /* oneDNN, opened at run time, with the differences between its versions 2 and 3 hidden. */
 #pragma once
 
-#include "cpu/tensor.h"
+#include "base/arena.h"
 
 /* Whether the library is installed. Nothing else here may be called if it is not. */
 bool onednn_open(void);
@@ -18,6 +18,7 @@ typedef struct OnednnProblem {
   bool convolves; /* else it multiplies matrices */
   OnednnTensor x, weights, bias, result;
   OnednnDims stride, gaps, pad_before, pad_after;
+  bool alone;       /* it runs on the calling thread only */
   bool accumulates; /* onto what the result holds */
   float lowest, highest;
 } OnednnProblem;
@@ -35,5 +36,6 @@ bool onednn_reads(const OnednnPrimitive *primitive, const OnednnPacking *packing
 size_t onednn_packed_bytes(const OnednnPrimitive *primitive);
 void onednn_pack(OnednnPrimitive *primitive, void *packed, const void *weights);
 
-void onednn_run(OnednnPrimitive *primitive, Pool *pool, const void *x, const void *weights, const void *bias,
-                void *result);
+size_t onednn_scratch_bytes(const OnednnPrimitive *primitive);
+void onednn_run(OnednnPrimitive *primitive, void *scratch, const void *x, const void *weights,
+                const void *bias, void *result);

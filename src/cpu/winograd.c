@@ -8,7 +8,7 @@
 
 /* With fewer channels the transforms cost more than they save, and with fewer patches the larger filter does.
  */
-enum { FEWEST_CHANNELS = 32, MOST_CHANNELS = 512, CHANNEL_BLOCK = 8, FEWEST_PATCHES = 48 };
+enum { FEWEST_CHANNELS = 32, MOST_CHANNELS = 512, CHANNEL_BLOCK = 8, FEWEST_PATCHES = 24 };
 enum { LINE_FLOATS = 16 };
 enum { CHUNK_BYTES = 384 << 10 }; /* for each thread */
 
@@ -33,11 +33,12 @@ bool winograd_plan(Winograd *w, const Call *call) {
                   .across = ceil_div(dims[3], 2)};
   w->patches = dims[0] * w->down * w->across;
   int64_t fitting = CHUNK_BYTES / ((w->inputs + w->outputs) * WINOGRAD_POINTS * (int64_t)sizeof(float));
-  int64_t chunks = max_of(w->patches / (max_of(fitting, FEWEST_PATCHES) * omp_get_max_threads()), 1);
-  w->chunk = ceil_div(w->patches, chunks);
+  w->threads = omp_get_max_threads();
+  w->chunks_per_thread = max_of(w->patches / (max_of(fitting, 2 * FEWEST_PATCHES) * w->threads), 1);
+  w->chunk = ceil_div(w->patches, w->chunks_per_thread * w->threads);
   w->spread_stride = staggered(w->chunk * w->inputs);
   w->product_stride = staggered(w->chunk * w->outputs);
-  return suits(w->inputs) && suits(w->outputs) && w->patches >= FEWEST_PATCHES && dims[2] > 1 && dims[3] > 1;
+  return suits(w->inputs) && suits(w->outputs) && w->chunk >= FEWEST_PATCHES && dims[2] > 1 && dims[3] > 1;
 }
 
 static void spread_taps(float *to, const float *from, int step) {
@@ -58,11 +59,6 @@ void winograd_spread_filter(float *spread, const float *filter, int64_t inputs, 
         spread[(i * inputs + input) * outputs + output] = points[i / 4][i % 4];
     }
 }
-
-typedef struct Chunk {
-  const Winograd *winograd;
-  int64_t first;
-} Chunk;
 
 /* The square of pixels at the patch's corner, in images of the given sizes; -1 for those outside. */
 static inline void find_pixels(const Winograd *w, int64_t patch, const int64_t *sizes, const int64_t *padding,
@@ -87,15 +83,14 @@ ALWAYS_INLINE void spread_line(Channels *d, int step) {
   d[step] = second;
 }
 
-VECTORISED static void spread_patches(const void *job, int64_t begin, int64_t end) {
-  const Winograd *w = ((const Chunk *)job)->winograd;
+VECTORISED static void spread_patches(const Winograd *w, int64_t chunk, float *spread) {
   const int64_t channels = w->inputs, stride = w->spread_stride;
-  for (int64_t patch = begin; patch < end; patch++) {
+  for (int64_t patch = 0; patch < w->chunk; patch++) {
     int64_t pixels[WINOGRAD_POINTS];
-    find_pixels(w, ((const Chunk *)job)->first + patch, w->geometry.in, w->geometry.pad_before, 4, pixels);
+    find_pixels(w, chunk * w->chunk + patch, w->geometry.in, w->geometry.pad_before, 4, pixels);
     const float *in[WINOGRAD_POINTS];
     for (int i = 0; i < WINOGRAD_POINTS; i++) in[i] = pixels[i] < 0 ? zeros : w->x + pixels[i] * channels;
-    float *out = w->spread + patch * channels;
+    float *out = spread + patch * channels;
     for (int64_t c = 0; c < channels; c += CHANNEL_BLOCK) {
       Channels d[WINOGRAD_POINTS];
       for (int i = 0; i < WINOGRAD_POINTS; i++) d[i] = AT(in[i] + c);
@@ -112,12 +107,11 @@ ALWAYS_INLINE void collect_line(Channels *m, int step) {
   m[step] -= m[2 * step] + m[3 * step];
 }
 
-VECTORISED static void collect_patches(const void *job, int64_t begin, int64_t end) {
-  const Winograd *w = ((const Chunk *)job)->winograd;
+VECTORISED static void collect_patches(const Winograd *w, int64_t chunk, const float *products) {
   const int64_t channels = w->outputs, stride = w->product_stride;
   const float *bias = w->bias ? w->bias : zeros, lowest = w->lowest, highest = w->highest;
-  for (int64_t patch = begin; patch < end; patch++) {
-    const float *in = w->products + patch * channels;
+  for (int64_t patch = 0; patch < w->chunk; patch++) {
+    const float *in = products + patch * channels;
     float sums[4][MOST_CHANNELS];
     for (int64_t c = 0; c < channels; c += CHANNEL_BLOCK) {
       Channels m[WINOGRAD_POINTS];
@@ -127,8 +121,7 @@ VECTORISED static void collect_patches(const void *job, int64_t begin, int64_t e
       for (int i = 0; i < 4; i++) AT(sums[i] + c) = m[i / 2 * 4 + i % 2] + AT(bias + c);
     }
     int64_t pixels[4];
-    find_pixels(w, ((const Chunk *)job)->first + patch, w->geometry.out, (const int64_t[MAX_SPATIAL]){0}, 2,
-                pixels);
+    find_pixels(w, chunk * w->chunk + patch, w->geometry.out, (const int64_t[MAX_SPATIAL]){0}, 2, pixels);
     for (int i = 0; i < 4; i++) {
       if (pixels[i] < 0) continue;
       float *out = w->result + pixels[i] * channels;
@@ -140,10 +133,8 @@ VECTORISED static void collect_patches(const void *job, int64_t begin, int64_t e
   }
 }
 
-void winograd_spread(const Winograd *w, int64_t first) {
-  parallel_for(w->chunk, WINOGRAD_POINTS * w->inputs, spread_patches, &(Chunk){w, first});
-}
+void winograd_spread(const Winograd *w, int64_t chunk, float *spread) { spread_patches(w, chunk, spread); }
 
-void winograd_collect(const Winograd *w, int64_t first) {
-  parallel_for(w->chunk, WINOGRAD_POINTS * w->outputs, collect_patches, &(Chunk){w, first});
+void winograd_collect(const Winograd *w, int64_t chunk, const float *products) {
+  collect_patches(w, chunk, products);
 }

@@ -12,12 +12,13 @@ typedef struct Winograd {
   int64_t inputs, outputs; /* channels */
   int64_t down, across, patches;
   int64_t chunk; /* patches that are transformed at a time, so as to stay in the cache */
+  int64_t chunks_per_thread;
+  int threads;
   int64_t spread_stride, product_stride; /* from point to point */
 
   /* The caller's to set. The tensors are FP32 and channels-last. */
   const float *x, *bias, *residual; /* the last two may be NULL */
   float *result, lowest, highest;
-  float *spread, *products; /* [points, chunk, inputs] and [points, chunk, outputs] */
 } Winograd;
 
 /* Whether the convolution is of the kind, and large enough to gain. */
@@ -26,6 +27,7 @@ bool winograd_plan(Winograd *winograd, const Call *call);
 /* From [outputs, inputs, 3, 3] to [points, inputs, outputs]. */
 void winograd_spread_filter(float *spread, const float *filter, int64_t inputs, int64_t outputs);
 
-/* Before and after the products of the chunk that starts at patch `first`. */
-void winograd_spread(const Winograd *winograd, int64_t first);
-void winograd_collect(const Winograd *winograd, int64_t first);
+/* A chunk's factors, as [points, patches, inputs]; and its results, from products [points, patches, outputs].
+ */
+void winograd_spread(const Winograd *winograd, int64_t chunk, float *spread);
+void winograd_collect(const Winograd *winograd, int64_t chunk, const float *products);
