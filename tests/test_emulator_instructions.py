@@ -145,6 +145,30 @@ def test_products_from_descriptors_and_registers(card, span, leading, stride, st
     assert_array_equal(card.run(body, (64, 48), np.float32, card.upload(shared), threads=128), a @ b.T)
 
 
+@pytest.mark.parametrize(("span", "columns"), [(128, 64), (128, 128), (64, 32), (64, 96)])
+def test_products_with_a_transposed_operand(card, span, columns):
+    shared, leading, stride, start = small_integers(16384), 4096, 8 * span, 2048 + 16 * span
+    layout = {128: 1, 64: 2}[span] << 62 | stride // 16 << 32 | leading // 16 << 16
+    body = f"""for (int i = t; i < 2048; i += 128) ((uint4 *)memory)[i] = ((uint4 *)p.in)[i];
+    async_fence();
+    sync_block();
+    const int row = t / 32 * 16 + t % 32 / 4;
+    u32 held[4];
+    float d[{columns // 2}];
+    for (int i = 0; i < 4; i++) held[i] = ((u32 *)p.in)[(row + i % 2 * 8) * 8 + i / 2 * 4 + t % 4];
+    mma_fence();
+    mma_transposed(d, held, {layout}ull | (base + {start}) / 16, false);
+    mma_commit();
+    mma_wait<0>();
+    for (int i = 0; i < {columns // 2}; i++) pin(d[i]);
+    for (int i = 0; i < {columns // 2}; i++)
+      ((float *)p.out)[(row + i / 2 % 2 * 8) * {columns} + i / 4 * 8 + t % 4 * 2 + i % 2] = d[i];"""
+    k, n = np.ogrid[:16, :columns]
+    addresses = start + k // 8 * stride + k % 8 * span + 2 * n // span * leading + 2 * n % span
+    expected = shared[:1024].reshape(64, 16).astype(np.float32) @ shared[swizzled(addresses, span) // 2]
+    assert_array_equal(card.run(body, (64, columns), np.float32, card.upload(shared), threads=128), expected)
+
+
 def test_clusters_multicast_store_and_arrive(card):
     body = """const u32 rank = blockIdx.x, next = (rank + 1) % 4;
     if (t == 0) { barrier_init(bar, 1); barrier_init(bar + 8, 32); barrier_expect(bar, 1024); }

@@ -4,6 +4,7 @@
 #include "builder/buckets.h"
 #include "builder/tuner.h"
 #include "passes/passes.h"
+#include "passes/transformer.h"
 
 static Region *choose_kernels(Search *search, const Graph *graph) {
   Region *whole = region_of_graph(search, graph);
@@ -19,7 +20,9 @@ static Region *choose_kernels(Search *search, const Graph *graph) {
 Plan *plan_graph(Graph *graph, const Signature *signature, const Gpu *gpu, Cache *cache,
                  const kiln_build_options *options) {
   Arena *arena = graph->arena;
+  if (!options->reference) pass_prepare_transformers(graph);
   if (options->precision == KILN_FP16) pass_narrow_precision(graph, KILN_FLOAT16);
+  if (!options->reference) pass_respell_attention(graph);
   pass_assign_layouts(graph);
 
   Plan *plan = NEW(arena, Plan, 1);

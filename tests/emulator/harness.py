@@ -152,7 +152,7 @@ class Card(ExitStack):
         """`body` sees p, the thread t, shared memory at `memory` or `base`, and room at `bar`."""
         source = f"""#include "base.cuh"
 #include "ptx/hopper.cuh"
-#include "ptx/wgmma.cuh"
+#include "ptx/wgmma_transposed.cuh"
 {self.PARAMS}
 {f"CLUSTER_KERNEL({threads}, 1, {cluster})" if cluster > 1 else f"KERNEL({threads}, 1)"} {{
   char *const memory = shared_memory();

@@ -58,7 +58,7 @@ void emulator_store_wait(int pending);
 
 /* A comes from `a_registers`, unless that is null. */
 void emulator_mma(float *sums, int columns, const unsigned *a_registers, unsigned long long a,
-                  unsigned long long b, int accumulate);
+                  unsigned long long b, int accumulate, int b_transposed);
 void emulator_mma_fence(void);
 void emulator_mma_commit(void);
 void emulator_mma_wait(int pending);

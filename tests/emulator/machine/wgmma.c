@@ -15,7 +15,7 @@ struct Product {
   Product *next;
   unsigned number, group;
   int columns, issued;
-  bool accumulate, a_in_registers;
+  bool accumulate, a_in_registers, b_transposed;
   uint64_t a_descriptor, b_descriptor;
   float *sums[WARPGROUP];
   Line a[ROWS], b[];
@@ -23,17 +23,24 @@ struct Product {
 
 static Warpgroup *warpgroup(void) { return &current->block->warpgroups[current->number / WARPGROUP]; }
 
-/* Lines are K-major, in groups of eight. With no swizzle the two halves of a line lie `leading` apart. */
-static void read_operand(uint64_t descriptor, Line *lines, int count, bool again) {
+/* Lines are K-major, in groups of eight. With no swizzle the two halves of a line lie `leading` apart.
+ * Transposed, a chunk holds one k of eight lines, a swizzled row holds one k, and the lines that a row has no
+ * room for lie `leading` further on. */
+static void read_operand(uint64_t descriptor, Line *lines, int count, bool transposed, bool again) {
   const unsigned start = (descriptor & 0x3fff) * CHUNK, leading = (descriptor >> 16 & 0x3fff) * CHUNK;
   const unsigned stride = (descriptor >> 32 & 0x3fff) * CHUNK, mode = descriptor >> 62;
   const unsigned span = mode ? 256 >> mode : 0, end = SHARED_START + cluster.grid->shared_bytes;
   if (descriptor & ~0xc0003fff3fff3fffu)
     fault("wgmma descriptor %#lx sets reserved bits, or a base offset, which is not emulated", descriptor);
+  if (transposed && !span) fault("a transposed wgmma operand without a swizzle is not emulated");
   for (int line = 0; line < count; line++)
     for (unsigned part = 0; part < 2; part++) {
       const unsigned within = span ? line % 8 * span + part * CHUNK : line % 8 * CHUNK + part * leading;
-      const unsigned offset = swizzled(start + line / 8 * stride + within, span);
+      const unsigned across = line / 8 * CHUNK;
+      const unsigned at = transposed
+                              ? across / span * leading + across % span + line % 8 * span + part * stride
+                              : line / 8 * stride + within;
+      const unsigned offset = swizzled(start + at, span);
       const unsigned address = in_block(offset, current->block->rank);
       if (offset < SHARED_START || offset + CHUNK > end)
         fault("wgmma reads shared byte %d, out of bounds", (int)offset - SHARED_START);
@@ -52,15 +59,27 @@ static void read_operand(uint64_t descriptor, Line *lines, int count, bool again
 }
 
 static void read_operands(Product *product, bool again) {
-  if (!product->a_in_registers) read_operand(product->a_descriptor, product->a, ROWS, again);
-  read_operand(product->b_descriptor, product->b, product->columns, again);
+  if (!product->a_in_registers) read_operand(product->a_descriptor, product->a, ROWS, false, again);
+  read_operand(product->b_descriptor, product->b, product->columns, product->b_transposed, again);
+}
+
+/* Each square of eight lines by eight halves was read with k and the line swapped. */
+static void transpose_squares(Line *lines, int count) {
+  for (int line = 0; line < count; line++)
+    for (int k = 0; k < DEPTH; k++) {
+      if (k % 8 >= line % 8) continue;
+      uint16_t *here = &lines[line].halves[k],
+               *there = &lines[line / 8 * 8 + k % 8].halves[k / 8 * 8 + line % 8];
+      const uint16_t held = *here;
+      *here = *there, *there = held;
+    }
 }
 
 /* A thread holds this row and the one 8 below, of both A and the sums. */
 static int first_row(int thread) { return thread / WARP * 16 + thread % WARP / 4; }
 
 void emulator_mma(float *sums, int columns, const unsigned *a_registers, unsigned long long a,
-                  unsigned long long b, int accumulate) {
+                  unsigned long long b, int accumulate, int b_transposed) {
   Warpgroup *group = warpgroup();
   if (!current->mma_fenced) fault("issues wgmma before any mma_fence()");
   /* Threads mostly issue one run of products after another, so the search resumes where it last ended. */
@@ -74,6 +93,7 @@ void emulator_mma(float *sums, int columns, const unsigned *a_registers, unsigne
                          .columns = columns,
                          .accumulate = accumulate,
                          .a_in_registers = a_registers,
+                         .b_transposed = b_transposed,
                          .a_descriptor = a,
                          .b_descriptor = b};
     read_operands(product, false);
@@ -156,6 +176,7 @@ void emulator_mma_wait(int pending) {
     if (product->issued != WARPGROUP || group->team.live != WARPGROUP)
       fault("wgmma needs all 128 threads of a warpgroup");
     read_operands(product, true);
+    if (product->b_transposed) transpose_squares(product->b, product->columns);
     multiply(product);
     group->oldest = product->next;
     cluster_free(product);

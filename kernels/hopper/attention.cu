@@ -1,0 +1,318 @@
+// Attention on tensor cores. The scores never leave the registers: keys come a tile at a time, and each row
+// keeps its largest score and its sum of powers so far. Each of GROUPS warpgroups takes 64 queries of one
+// head.
+//
+// KEYS        In a tile. The last tile, which alone can be ragged, is taken first.
+// MOST_STEPS  Tiles at the greatest length; STAGES of them fit shared memory.
+// OVERLAPS    A tile's softmax runs beside the product of the tile before, which costs registers.
+// ONLY_SCALE  If defined, all that happens to a score is that it is multiplied by this positive number.
+// TERMS       Operands of the scores that vary by key alone. They are loaded ahead.
+// GUARDED     A row whose weights are NaN, as when it sees no key, gives zeros.
+// STAGED      Results leave by tensor copies, not from registers.
+#include "hopper/finish.cuh"
+#include "ptx/wgmma_transposed.cuh"
+
+constexpr float LOG2_E = 1.44269504f;
+constexpr int COLUMNS = Value::PANELS * Value::WIDTH;
+constexpr bool REFILLS = MOST_STEPS > STAGES;
+
+// A tile is cut into panels of WIDTH columns, each swizzled by itself.
+template <class Tensor, int ROWS> constexpr int PANEL_BYTES = ROWS *Tensor::WIDTH * 2;
+template <class Tensor, int ROWS> constexpr int TILE_BYTES = Tensor::PANELS *PANEL_BYTES<Tensor, ROWS>;
+
+constexpr int KEYS_AT = GROUPS * TILE_BYTES<Query, 64>, VALUES_AT = KEYS_AT + STAGES * TILE_BYTES<Key, KEYS>;
+constexpr int BARRIERS_AT = VALUES_AT + STAGES * TILE_BYTES<Value, KEYS>;
+
+typedef float Scores[KEYS / 2], Sums[COLUMNS / 2], Terms[KEYS / 8][TERMS ? 2 * TERMS : 1];
+typedef u32 Weights[KEYS / 16][4];
+
+FN float infinity() { return __uint_as_float(0x7F800000); }
+
+struct Place {
+  int warp, lane, head, first_row, groups, steps;
+
+  __device__ Place(const Params &p) : warp(shuffle(threadIdx.x / 32, 0)), lane(threadIdx.x % 32) {
+    const u32 blocks = (query_count(p) + 64 * GROUPS - 1) / (64 * GROUPS);
+    head = blockIdx.x / blocks;
+    first_row = blockIdx.x % blocks * (64 * GROUPS);
+    groups = GROUPS == 1 ? 1 : min(GROUPS, (query_count(p) - first_row + 63) / 64);
+    steps = MOST_STEPS == 1 ? 1 : (key_count(p) + KEYS - 1) / KEYS;
+  }
+  __device__ int first_key(int step) const { return (steps - 1 - step) * KEYS; }
+  // A thread holds two rows, and in each two of every eight columns.
+  __device__ int row(int which) const { return first_row + 16 * warp + lane / 4 + 8 * which; }
+  __device__ int pair(int first_column, int eight) const { return first_column / 2 + 4 * eight + lane % 4; }
+};
+
+// ---- Fetching ----
+
+template <class Tensor, int ROWS>
+FN void fetch_tile(const Params &p, u32 to, u32 barrier, int head, int row) {
+  const int2 at = Tensor::locate(p, head);
+  barrier_expect(barrier, TILE_BYTES<Tensor, ROWS>);
+#pragma unroll
+  for (int i = 0; i < Tensor::PANELS; i++)
+    load_tile(to + i * PANEL_BYTES<Tensor, ROWS>, Tensor::map(p), barrier, i * Tensor::WIDTH, row, at.x,
+              at.y);
+}
+
+// The ring of key tiles, or of value tiles. A warp that only fetched would take registers from all the
+// others, so warp FETCHER does it on the side.
+template <class Tensor, int AT, int FETCHER> struct Tiles {
+  FN Ring<STAGES> ring() { return shared_at(BARRIERS_AT + FETCHER * Ring<STAGES>::BARRIER_BYTES); }
+  FN u32 tile(u32 step) { return shared_at(AT) + step % STAGES * TILE_BYTES<Tensor, KEYS>; }
+
+  FN void fetch(const Params &p, const Place &place, u32 step) {
+    fetch_tile<Tensor, KEYS>(p, tile(step), ring().full(step % STAGES), place.head, place.first_key(step));
+  }
+  FN void fill(const Params &p, const Place &place) {
+    if (place.warp == FETCHER && elect_one())
+#pragma unroll
+      for (int step = 0; step < STAGES; step++)
+        if (step < place.steps) fetch(p, place, step);
+  }
+  FN u32 await(u32 step) {
+    barrier_wait(ring().full(step % STAGES), step / STAGES & 1);
+    return tile(step);
+  }
+  FN void release(const Place &place, u32 step) {
+    if (REFILLS && place.lane == 0) barrier_arrive(ring().empty(step % STAGES));
+  }
+  FN void replace(const Params &p, const Place &place, int step) {
+    if (!REFILLS || place.warp != FETCHER || step < 0 || step + STAGES >= place.steps) return;
+    barrier_wait(ring().empty((u32)step % STAGES), (u32)step / STAGES & 1);
+    if (elect_one()) fetch(p, place, step + STAGES);
+    sync_warp();
+  }
+};
+typedef Tiles<Key, KEYS_AT, 0> KeyTiles;
+typedef Tiles<Value, VALUES_AT, 1> ValueTiles;
+
+FN u32 query_tile(int group) { return shared_at(group * TILE_BYTES<Query, 64>); }
+FN u32 query_barrier(int group) {
+  return shared_at(BARRIERS_AT + 2 * Ring<STAGES>::BARRIER_BYTES + 8 * group);
+}
+
+// ---- The two products ----
+
+FN void start_scores(Scores &scores, const Place &place, int step) {
+  const u64 queries = operand<Key::WIDTH>(query_tile(place.warp / 4));
+  const u64 keys = operand<Key::WIDTH>(KeyTiles::await(step));
+  mma_fence();
+#pragma unroll
+  for (int k = 0; k < Key::SIZE; k += 16) {
+    const int panel = k / Key::WIDTH, within = k % Key::WIDTH / 8;
+    mma(scores, queries + panel * PANEL_BYTES<Query, 64> / 16 + within,
+        keys + panel * PANEL_BYTES<Key, KEYS> / 16 + within, k > 0);
+  }
+  mma_commit();
+}
+
+FN void start_mixing(Sums &sums, Weights &weights, int step) {
+  // Read transposed, an operand's leading offset is the distance between its panels.
+  const u64 values =
+      operand<Value::WIDTH>(ValueTiles::await(step)) + ((PANEL_BYTES<Value, KEYS> / 16 - 1) << 16);
+  pin(weights);
+  if (MOST_STEPS > 1) pin(sums);
+  mma_fence();
+#pragma unroll
+  for (int k = 0; k < KEYS / 16; k++)
+    mma_transposed(sums, weights[k], values + k * 2 * Value::WIDTH, MOST_STEPS > 1 || k > 0);
+  mma_commit();
+}
+
+// ---- Softmax ----
+
+// Formulas load by position, so positions past the end are clamped.
+template <bool RAGGED> FN int key_pair(const Params &p, const Place &place, int step, int eight) {
+  const int pair = place.pair(place.first_key(step), eight);
+  return RAGGED && key_count(p) % KEYS ? min(pair, (key_count(p) - 1) / 2) : pair;
+}
+FN int query_row(const Params &p, const Place &place, int which) {
+  return min(place.row(which), query_count(p) - 1);
+}
+
+template <bool RAGGED> FN void load_terms(const Params &p, Terms &terms, const Place &place, int step) {
+#pragma unroll
+  for (int j = 0; j < KEYS / 8; j++) key_terms(p, terms[j], place.head, key_pair<RAGGED>(p, place, step, j));
+}
+
+template <bool RAGGED>
+FN void mask_scores(const Params &p, Scores &scores, const Terms &terms, const Place &place, int step) {
+  pin(scores);
+#ifndef ONLY_SCALE
+#pragma unroll
+  for (int i = 0; i < KEYS / 4; i++)
+    finish_scores(p, scores[2 * i], scores[2 * i + 1], terms[i / 2], place.head, query_row(p, place, i % 2),
+                  key_pair<RAGGED>(p, place, step, i / 2));
+#endif
+  const int present = key_count(p) - place.first_key(step);
+  if (RAGGED && present < KEYS)
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; i++) {
+      const int key = i / 4 * 8 + i % 2;
+      if (key + 6 >= present && key + place.lane % 4 * 2 >= present) scores[i] = -infinity();
+    }
+}
+
+// A mask's huge constants would overflow if they were scaled before the subtraction.
+FN float power(float score, float shift) {
+#ifdef ONLY_SCALE
+  return fast_exp2(score * (ONLY_SCALE * LOG2_E) - shift * (ONLY_SCALE * LOG2_E));
+#else
+  return fast_exp2((score - shift) * LOG2_E);
+#endif
+}
+
+FN float across(float value, int lanes) {
+  return __uint_as_float(shuffle_xor(__float_as_uint(value), lanes));
+}
+
+// A NaN goes unseen by the maximum, but reaches the total.
+struct Softmax {
+  float largest[2], total[2], fading[2]; // of each row; the total is of this thread's columns
+
+  // Turns scores into powers. Earlier sums must then fade to the new maximum.
+  template <bool FIRST> __device__ void take(Scores &scores) {
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      float even = scores[2 * r], odd = scores[2 * r + 1];
+#pragma unroll
+      for (int i = 2 * r + 4; i < KEYS / 2; i += 4)
+        even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      float most = fmaxf(even, odd);
+      most = fmaxf(most, across(most, 1));
+      most = fmaxf(most, across(most, 2));
+      if (!FIRST) most = fmaxf(most, largest[r]);
+      const float shift = most == -infinity() ? 0 : most;
+      if (!FIRST) fading[r] = power(largest[r], shift);
+      largest[r] = most;
+      even = FIRST ? 0 : total[r] * fading[r], odd = 0;
+#pragma unroll
+      for (int i = 2 * r; i < KEYS / 2; i += 4) {
+        even += scores[i] = power(scores[i], shift);
+        odd += scores[i + 1] = power(scores[i + 1], shift);
+      }
+      total[r] = even + odd;
+    }
+  }
+
+  __device__ void gather_totals() {
+#pragma unroll
+    for (int r = 0; r < 2; r++) total[r] += across(total[r], 1), total[r] += across(total[r], 2);
+  }
+  __device__ float normalised(float sum, int r) const {
+    return GUARDED && !(total[r] > 0) ? 0 : sum * fast_reciprocal(total[r]);
+  }
+};
+
+// The sums of one product lie in the threads that hold the next one's left operand.
+FN void narrow_weights(Weights &weights, const Scores &powers) {
+#pragma unroll
+  for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = pack_f16(powers[2 * i], powers[2 * i + 1]);
+}
+
+// ---- Results ----
+
+FN void store_results(const Params &p, Sums &sums, const Softmax &softmax, const Place &place) {
+#pragma unroll
+  for (int i = 0; i < COLUMNS / 4; i++) {
+    float &a = sums[2 * i], &b = sums[2 * i + 1];
+    const int pair = place.pair(0, i / 2);
+    a = softmax.normalised(a, i % 2), b = softmax.normalised(b, i % 2);
+    if (Value::SIZE < COLUMNS && 2 * pair >= Value::SIZE) continue;
+    finish_results(p, a, b, place.head, query_row(p, place, i % 2), pair);
+#if !STAGED
+    if (place.row(i % 2) < query_count(p)) store_pair(p, a, b, place.head, place.row(i % 2), pair);
+#endif
+  }
+#if STAGED
+  // The warp's queries have served, and their rows take the results.
+  constexpr int WIDTH = Value::WIDTH;
+  const int2 at = Result::locate(p, place.head);
+#pragma unroll
+  for (int panel = 0; panel < Value::PANELS; panel++) {
+    const u32 strip =
+        query_tile(place.warp / 4) + panel * PANEL_BYTES<Value, 64> + place.warp % 4 * 32 * WIDTH;
+    u32 halves[WIDTH / 16][4];
+#pragma unroll
+    for (int i = 0; i < WIDTH / 4; i++)
+      halves[i / 4][i % 4] = pack_f16(sums[panel * WIDTH / 2 + 2 * i], sums[panel * WIDTH / 2 + 2 * i + 1]);
+    stage_strip<WIDTH>(strip, halves, place.lane);
+    if (elect_one())
+      store_tile(Result::map(p), strip, panel * WIDTH, place.first_row + 16 * place.warp, at.x, at.y);
+  }
+  if (elect_one()) store_commit(), store_wait_read<0>();
+#endif
+}
+
+FN void attend(const Params &p, const Place &place) {
+  Scores scores;
+  Sums sums;
+  Weights weights;
+  Terms terms;
+  Softmax softmax;
+  load_terms<true>(p, terms, place, 0);
+  barrier_wait(query_barrier(place.warp / 4), 0);
+  start_scores(scores, place, 0);
+  mma_wait<0>();
+  KeyTiles::release(place, 0);
+  mask_scores<true>(p, scores, terms, place, 0);
+  softmax.take<true>(scores);
+  narrow_weights(weights, scores);
+#pragma unroll
+  for (int i = 0; i < COLUMNS / 2 && MOST_STEPS > 1; i++) sums[i] = 0;
+
+#pragma unroll 1
+  for (int step = 1; step < place.steps; step++) {
+    if (OVERLAPS) start_scores(scores, place, step);
+    start_mixing(sums, weights, step - 1);
+    KeyTiles::replace(p, place, step - 1);
+    ValueTiles::replace(p, place, step - 2);
+    if (!OVERLAPS) mma_wait<0>(), start_scores(scores, place, step);
+    load_terms<false>(p, terms, place, step);
+    mma_wait<OVERLAPS>();
+    KeyTiles::release(place, step);
+    mask_scores<false>(p, scores, terms, place, step);
+    softmax.take<false>(scores);
+    if (OVERLAPS) pin(scores), mma_wait<0>();
+    ValueTiles::release(place, step - 1);
+    pin(sums);
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; i++) sums[i] *= softmax.fading[i / 2 % 2];
+    narrow_weights(weights, scores);
+  }
+
+  start_mixing(sums, weights, place.steps - 1);
+  softmax.gather_totals();
+  mma_wait<0>();
+  pin(sums);
+  store_results(p, sums, softmax, place);
+}
+
+KERNEL(128 * GROUPS, RESIDENT) {
+  const Place place(p);
+  start_next_kernel();
+  if (place.warp == 0 && elect_one()) {
+    KeyTiles::ring().init(4 * place.groups);
+    ValueTiles::ring().init(4 * place.groups);
+    for (int group = 0; group < GROUPS; group++) barrier_init(query_barrier(group), 1);
+    barrier_init_fence();
+  } else if (place.warp == 1 && elect_one()) {
+    prefetch_map(Query::map(p)), prefetch_map(Key::map(p)), prefetch_map(Value::map(p));
+#if STAGED
+    prefetch_map(Result::map(p));
+#endif
+  }
+  sync_block();
+  wait_for_inputs();
+  const int group = place.warp / 4;
+  if (group >= place.groups) return;
+  if (place.warp % 4 == 2 && elect_one())
+    fetch_tile<Query, 64>(p, query_tile(group), query_barrier(group), place.head,
+                          place.first_row + 64 * group);
+  KeyTiles::fill(p, place);
+  ValueTiles::fill(p, place);
+  sync_warp();
+  attend(p, place);
+}

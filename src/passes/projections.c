@@ -1,0 +1,88 @@
+/* Makes one product of those that multiply one input by constant weights, as for queries, keys and values.
+ * Only products that are then cut into heads take part: others have maps to fuse, each its own. */
+#include "base/table.h"
+#include "cpu/cpu.h"
+#include "ir/layout.h"
+#include "passes/transformer.h"
+
+typedef struct Projection {
+  Value *weights, *bias; /* the bias may be NULL */
+  const Value *result;
+} Projection;
+
+typedef struct Merger {
+  Arena *arena;
+  Table slices; /* by the result that each stands for */
+} Merger;
+
+static bool match_projection(const Node *node, Projection *projection) {
+  if (node->op != OP_MATMUL || !node_input(node, 1)->data || node_input(node, 0)->data) return false;
+  const Value *product = node_output(node);
+  const int last = product->shape.rank - 1;
+  *projection = (Projection){node_input(node, 1), product_bias(product, last), product};
+  if (projection->bias) projection->result = node_output(value_only_user(product));
+  const Shape *shape = &projection->weights->shape;
+  if (!type_is_float(product->type) || projection->result->type != product->type ||
+      projection->result->is_output || !dim_divisible(shape->dims[last], ROW_ALIGNMENT / 2) ||
+      dim_is(shape_elements(shape), 0) ||
+      !dim_same(shape_elements(shape), dim_mul(shape->dims[last - 1], shape->dims[last])))
+    return false;
+  EACH(user, projection->result->users)
+    if ((*user)->op != OP_RESHAPE) return false;
+  return true;
+}
+
+static Value *side_by_side(const Values *parts) {
+  Value *whole = op_concat(parts->items, parts->count, parts->items[0]->shape.rank - 1);
+  return op_constant(whole->graph, whole->type, &whole->shape, cpu_evaluate_constant(whole));
+}
+
+static Value *zero_bias(const Value *weights) {
+  Shape row = weights->shape;
+  row.dims[row.rank - 2] = dim_of(1);
+  return op_broadcast(op_scalar(weights->graph, weights->type, 0), &row);
+}
+
+static void merge_siblings(Merger *merger, Value *x, const Projection *first) {
+  ARRAY(Projection) siblings = {0};
+  Values weights = {0}, biases = {0};
+  bool biased = false;
+  EACH(user, x->users) {
+    Projection other;
+    if (!match_projection(*user, &other) || other.weights->type != first->weights->type) continue;
+    PUSH(merger->arena, siblings, other);
+    PUSH(merger->arena, weights, other.weights);
+    biased |= other.bias != NULL;
+  }
+  if (siblings.count < 2) return;
+  Value *whole = op_matmul(x, side_by_side(&weights));
+  if (biased) {
+    EACH(sibling, siblings)
+      PUSH(merger->arena, biases, sibling->bias ? sibling->bias : zero_bias(sibling->weights));
+    whole = op_binary(SCALAR_ADD, whole, side_by_side(&biases));
+    whole->type = first->result->type;
+  }
+  const int last = whole->shape.rank - 1;
+  Dim start = dim_of(0);
+  EACH(sibling, siblings) {
+    const Dim columns = sibling->weights->shape.dims[last];
+    *table_slot(&merger->slices, &sibling->result, sizeof(Value *)) =
+        op_slice(whole, last, start, columns, 1);
+    start = dim_add(start, columns);
+  }
+}
+
+static Value *merge_projection(Node *node, void *state) {
+  Merger *merger = state;
+  Projection projection;
+  if (match_projection(node, &projection) &&
+      !table_find(&merger->slices, &projection.result, sizeof(Value *)))
+    merge_siblings(merger, node_input(node, 0), &projection);
+  return table_find(&merger->slices, node->outputs.items, sizeof(Value *));
+}
+
+void pass_merge_projections(Graph *graph) {
+  Arena *scratch = arena_create(graph->arena);
+  graph_rewrite(graph, merge_projection, &(Merger){scratch, {.arena = scratch}});
+  arena_destroy(scratch);
+}

@@ -1,0 +1,27 @@
+/* The passes that bring transformers into the form that the GPU's fast kernels take. */
+#pragma once
+
+#include "ir/node.h"
+
+/* Before precision is chosen; it runs the three below. */
+void pass_prepare_transformers(Graph *graph);
+
+void pass_shrink_broadcasts(Graph *graph);
+void pass_merge_projections(Graph *graph);
+void pass_unfold_patches(Graph *graph);
+
+/* After precision is chosen. Gives some values their layouts. */
+void pass_respell_attention(Graph *graph);
+
+/* ---- What they share ---- */
+
+/* A node that does what `like` does, to as many other operands. */
+Value *node_again(const Node *like, Value *const *operands, kiln_type type, const Shape *shape);
+/* The same for a map, whose result has `shape` but on the axes where every operand has one element. */
+Value *map_again(const Node *like, Value *const *operands, kiln_type type, const Shape *shape);
+
+/* `x` in another shape, by a reshape that stands as early among the views before it as it can. */
+Value *reshape_early(Value *x, const Shape *shape);
+
+/* The constant that is added to each row or pixel of `product`, if nothing else reads that; or NULL. */
+Value *product_bias(const Value *product, int column_axis);

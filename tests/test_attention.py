@@ -1,0 +1,210 @@
+"""Attention, however it is spelled, becomes one fused step that agrees with the CPU device."""
+
+import fnmatch
+import logging
+import re
+
+import numpy as np
+import pytest
+import tensorkiln
+from support import Graph, assert_close
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def project(g, x, features, outputs, bias=True):
+    y = g.MatMul(x, g.weight(features, outputs, scale=features**-0.5))
+    return g.Add(y, g.weight(outputs, scale=0.1)) if bias else y
+
+
+def heads(g, x, count, size, order=(0, 2, 1, 3), features=32, bias=True):
+    y = project(g, x, features, count * size, bias)
+    return g.Transpose(g.Reshape(y, [0, 0, count, size]), perm=order)
+
+
+def merge(g, y, features):
+    g.output(project(g, g.Reshape(g.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, -1]), features, 16))
+
+
+def key_mask(g, batch, tokens):
+    return g.Unsqueeze(g.input("mask", [batch, tokens], bool), [1, 2])
+
+
+def guard(g, weights):
+    return g.Where(g.IsNaN(weights), 0.0, weights)
+
+
+def pytorch(filling, guarded=True, batch=3, tokens=37):
+    """Scales on both operands, keys transposed by way of three axes, and a mask expanded for each query."""
+
+    def make(g):
+        x = g.input("x", [batch, tokens, 32])
+        q, k, v = (heads(g, x, 2, 64) for _ in range(3))
+        shape = g.Shape(k)
+        k = g.Transpose(g.Reshape(k, g.Concat([-1], g.Slice(shape, [2], [4]), axis=0)), perm=[0, 2, 1])
+        k = g.Reshape(k, g.Gather(shape, [0, 1, 3, 2]))
+        positions = g.Unsqueeze(g.Range(0, g.Gather(shape, 2), 1), [1])
+        allowed = g.And(g.GreaterOrEqual(positions, 0), key_mask(g, batch, tokens))
+        scores = g.Add(g.MatMul(g.Mul(q, 64**-0.25), g.Mul(k, 64**-0.25)), g.Where(allowed, 0.0, filling))
+        weights = g.Softmax(scores)
+        merge(g, g.MatMul(guard(g, weights) if guarded else weights, v), 128)
+
+    return make
+
+
+def plain(tokens, size, finish=lambda g, scores: scores, count=2):
+    def make(g):
+        x = g.input("x", [1, tokens, 32])
+        q, k = heads(g, x, count, size), heads(g, x, count, size, (0, 2, 3, 1), bias=False)
+        scores = finish(g, g.Div(g.MatMul(q, k), size**0.5))
+        merge(g, g.MatMul(g.Softmax(scores), heads(g, x, count, size)), count * size)
+
+    return make
+
+
+def operator(queries, keys, groups=1, size=32, value_size=32, masked=False, **attributes):
+    """The opset's own operator, with queries and keys from different inputs."""
+
+    def make(g):
+        x, memory = g.input("x", [2, queries, 32]), g.input("memory", [2, keys, 32])
+        operands = [heads(g, x, 2 * groups, size), heads(g, memory, 2, size), heads(g, memory, 2, value_size)]
+        y = g.Attention(*operands, key_mask(g, 2, keys) if masked else None, **attributes)
+        merge(g, y, 2 * groups * value_size)
+
+    return make
+
+
+def heads_in_the_batch(g):
+    """torch.nn.MultiheadAttention: tokens first, one packed projection, and products of three axes."""
+    packed = g.Split(project(g, g.input("x", [21, 3, 32]), 32, 192), axis=2, num_outputs=3, outputs=3)
+    q, k, v = (g.Reshape(part, [21, 6, 32]) for part in packed)
+    scores = g.MatMul(g.Mul(g.Transpose(q, perm=[1, 0, 2]), 0.2), g.Transpose(k, perm=[1, 2, 0]))
+    y = g.MatMul(g.Softmax(scores), g.Transpose(v, perm=[1, 0, 2]))
+    g.output(project(g, g.Reshape(g.Transpose(y, perm=[1, 0, 2]), [63, 64]), 64, 16))
+
+
+def shifted_windows(g):
+    """Swin: a bias for each head, and a mask for each window that is added in another shape."""
+    x = g.input("x", [4, 49, 32])
+    scores = g.MatMul(g.Mul(heads(g, x, 2, 32), 0.2), heads(g, x, 2, 32, (0, 2, 3, 1)))
+    scores = g.Reshape(g.Add(scores, g.weight(2, 49, 49)), [2, 2, 2, 49, 49])
+    mask = g.constant(g.rng.integers(0, 2, [1, 2, 1, 49, 49]) * -100, np.float32)
+    weights = g.Softmax(g.Reshape(g.Add(scores, mask), [4, 2, 49, 49]))
+    merge(g, g.MatMul(weights, heads(g, x, 2, 32)), 64)
+
+
+def from_and_to_ports(g):
+    q, k, v = (g.input(name, [1, 2, 70, 40]) for name in "qkv")
+    g.output(g.Attention(q, k, v))
+
+
+def check(make, gpu, caplog, kinds=(), everything=False, **options):
+    """With `kinds`, those tactics are also checked against the general kernels."""
+    g = Graph(opset=23)
+    make(g)
+    if kinds:
+        names = "@(" + "|".join(f"attention {kind}" for kind in kinds) + ")"
+        options |= {"search": "exhaustive", "tactic_filter": "attention *" if everything else names}
+    with caplog.at_level(logging.DEBUG):
+        options = {"search": "heuristic", "precision": "fp16", "no_cache": True} | options
+        engine = tensorkiln.build(g.bytes(), device=gpu, **options)
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
+    tried = re.findall(r"us \(guess[^)]*\) attention (.*) for ", caplog.text)
+    assert [kind for kind in kinds if not fnmatch.filter(tried, kind)] == []
+    return g, engine
+
+
+def compare(g, engine, **sizes):
+    feeds = g.feeds(**sizes)
+    if "mask" in feeds:
+        feeds["mask"][0] = False  # no query of this item sees a key
+        feeds["mask"][-1, feeds["mask"].shape[1] // 3 :] = False  # nor anything in whole tiles
+        feeds["mask"][-1, 0] = True
+    options = {"reference": True, "examples": feeds}
+    expected = tensorkiln.build(g.bytes(), device="cpu", **options).run(feeds)
+    for name, result in engine.run(feeds).items():
+        np.testing.assert_array_equal(np.isnan(result), np.isnan(expected[name]))
+        assert_close(np.nan_to_num(result), np.nan_to_num(expected[name]), tolerance=4e-3)
+
+
+def families(engine):
+    return [step["tactic"].split()[0] for step in engine.describe()["buckets"][0]["steps"]]
+
+
+SELF = ["elementwise", "wgmma", "attention", "wgmma"]  # the input's conversion comes first
+MASKED = ["elementwise", "wgmma", "elementwise", "attention", "wgmma"]
+CROSS = ["elementwise", "wgmma", "elementwise", "wgmma", "attention", "wgmma"]
+SPELLINGS = {
+    "lowest_mask": (pytorch(LOWEST), MASKED),
+    "infinite_mask": (pytorch(-np.inf), MASKED),
+    "unguarded": (pytorch(-np.inf, guarded=False), MASKED),
+    "divided": (plain(37, 64), SELF),
+    "causal": (operator(70, 70, is_causal=1), [*CROSS, "reduce"]),
+    "grouped_and_capped": (operator(5, 37, groups=3, masked=True, softcap=2.0), [*CROSS, "reduce"]),
+    "heads_in_the_batch": (heads_in_the_batch, SELF),
+    "shifted_windows": (shifted_windows, SELF),
+    "from_and_to_ports": (from_and_to_ports, ["elementwise"] * 3 + ["attention"]),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name, gpu, caplog):
+    make, expected = SPELLINGS[name]
+    g, engine = check(make, gpu, caplog)
+    compare(g, engine)
+    assert sorted(families(engine)) == sorted(expected)
+
+
+def biased(g, scores):
+    return g.Add(scores, g.input("bias", [2, 81, 81]))
+
+
+TACTICS = {
+    "one_tile": (plain(197, 64, count=1), ["64x208*2 resident, direct", "128x112*2 resident"]),
+    "refilled": (pytorch(-np.inf, batch=2, tokens=270), ["192x64*overlapped", "64x64*3 resident"]),
+    "wide_heads": (plain(130, 128, count=1), ["128x80*overlapped"]),
+    "three_panels": (plain(81, 80, biased), ["128x48*1 resident"]),
+    "unequal_heads": (operator(1, 65, size=24, value_size=64), ["64x80*2 resident, direct"]),
+}
+
+
+@pytest.mark.parametrize("name", TACTICS)
+def test_tactics(name, gpu, real_gpu, caplog):
+    make, kinds = TACTICS[name]
+    compare(*check(make, gpu, caplog, kinds, everything=real_gpu))
+
+
+def test_open_batch_and_length(gpu, caplog):
+    ranges = {"x": ([2, 130, 32], [3, 200, 32], [3, 256, 32]), "mask": ([2, 130], [3, 200], [3, 256])}
+    g, engine = check(pytorch(LOWEST, batch="batch", tokens="tokens"), gpu, caplog, shapes=ranges)
+    assert "attention" in families(engine)
+    for batch, tokens in [(2, 130), (3, 193), (2, 256)]:
+        compare(g, engine, batch=batch, tokens=tokens)
+
+
+@pytest.mark.parametrize("make", [operator(5, 9, groups=2, masked=True, is_causal=1), shifted_windows])
+def test_the_general_kernels_take_the_same_form(make, gpu, caplog):
+    g, engine = check(make, gpu, caplog, precision="fp32")
+    feeds = g.feeds()
+    assert_close(engine.run(feeds), tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds))
+
+
+def test_weights_that_are_read_twice_are_stored(gpu, caplog):
+    def make(g):
+        q, k, v = (g.input(name, [2, 9, 32]) for name in "qkv")
+        g.output(g.MatMul(g.output(g.Softmax(g.MatMul(g.Mul(q, 0.2), g.Transpose(k, perm=[0, 2, 1])))), v))
+
+    g, engine = check(make, gpu, caplog)
+    compare(g, engine)
+    assert "attention" not in families(engine)
+
+
+@pytest.mark.parametrize(("shape", "patch"), [([2, 3, 30, 45], [14, 14]), ([1, 2, 4, 16, 32], [2, 16, 16])])
+def test_patches_are_a_product(shape, patch, gpu, caplog):
+    def make(g):
+        y = g.conv(g.input("x", shape), shape[1], 24, patch, bias=len(patch) == 2, strides=patch)
+        g.output(g.Transpose(g.Reshape(y, [0, 24, -1]), perm=[0, 2, 1]))
+
+    g, engine = check(make, gpu, caplog)
+    compare(g, engine)
+    assert families(engine) == ["elementwise", "wgmma"]
