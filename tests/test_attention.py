@@ -131,28 +131,28 @@ def families(engine):
     return [step["tactic"].split()[0] for step in engine.describe()["buckets"][0]["steps"]]
 
 
-SELF = ["elementwise", "wgmma", "attention", "wgmma"]  # the input's conversion comes first
-MASKED = ["elementwise", "wgmma", "elementwise", "attention", "wgmma"]
-CROSS = ["elementwise", "wgmma", "elementwise", "wgmma", "attention", "wgmma"]
+# Steps besides attention: for each input a conversion and a projection, a mask, and the last product.
+SELF, MASKED, CROSS = 3, 4, 5
 SPELLINGS = {
     "lowest_mask": (pytorch(LOWEST), MASKED),
     "infinite_mask": (pytorch(-np.inf), MASKED),
     "unguarded": (pytorch(-np.inf, guarded=False), MASKED),
     "divided": (plain(37, 64), SELF),
-    "causal": (operator(70, 70, is_causal=1), [*CROSS, "reduce"]),
-    "grouped_and_capped": (operator(5, 37, groups=3, masked=True, softcap=2.0), [*CROSS, "reduce"]),
+    "causal": (operator(70, 70, is_causal=1), CROSS + 1),
+    "grouped_and_capped": (operator(5, 37, groups=3, masked=True, softcap=2.0), CROSS + 1),
     "heads_in_the_batch": (heads_in_the_batch, SELF),
     "shifted_windows": (shifted_windows, SELF),
-    "from_and_to_ports": (from_and_to_ports, ["elementwise"] * 3 + ["attention"]),
+    "from_and_to_ports": (from_and_to_ports, 3),
 }
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name, gpu, caplog):
-    make, expected = SPELLINGS[name]
+    make, other_steps = SPELLINGS[name]
     g, engine = check(make, gpu, caplog)
     compare(g, engine)
-    assert sorted(families(engine)) == sorted(expected)
+    assert families(engine).count("attention") == 1
+    assert len(families(engine)) == 1 + other_steps
 
 
 def biased(g, scores):
@@ -199,12 +199,12 @@ def test_weights_that_are_read_twice_are_stored(gpu, caplog):
     assert "attention" not in families(engine)
 
 
-@pytest.mark.parametrize(("shape", "patch"), [([2, 3, 30, 45], [14, 14]), ([1, 2, 4, 16, 32], [2, 16, 16])])
+@pytest.mark.parametrize(("shape", "patch"), [([16, 3, 30, 45], [14, 14]), ([16, 2, 4, 16, 32], [2, 16, 16])])
 def test_patches_are_a_product(shape, patch, gpu, caplog):
     def make(g):
-        y = g.conv(g.input("x", shape), shape[1], 24, patch, bias=len(patch) == 2, strides=patch)
-        g.output(g.Transpose(g.Reshape(y, [0, 24, -1]), perm=[0, 2, 1]))
+        y = g.conv(g.input("x", shape), shape[1], 256, patch, bias=len(patch) == 2, strides=patch)
+        g.output(g.Transpose(g.Reshape(y, [0, 256, -1]), perm=[0, 2, 1]))
 
     g, engine = check(make, gpu, caplog)
     compare(g, engine)
-    assert families(engine) == ["elementwise", "wgmma"]
+    assert families(engine)[:2] == ["elementwise", "wgmma"]

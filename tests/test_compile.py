@@ -79,12 +79,25 @@ def other_operators():
     return g
 
 
+def attention(tokens, size, masked):
+    g = Graph(opset=23)
+    q, k, v = g.Split(
+        g.input("input", ["batch", 36, tokens, size], "float16"), axis=1, num_outputs=3, outputs=3
+    )
+    mask = g.input("mask", ["batch", 1, 1, tokens], "float16") if masked else None
+    g.output(g.Attention(q, k, v, mask))
+    return g
+
+
 def sources_by_file(folder, searches):
     """What the builder compiles for layers of real sizes, by the file that holds the kernel."""
     resnet = small_resnet(size=224, width=64, blocks=(2, 2, 1), classes=1000)
     builds = [(resnet, "fp16", 1), (resnet, "fp16", 64), (resnet, "fp32", 8), (other_operators(), "fp16", 8)]
+    builds += [(attention(128, 64, True), "fp16", 32), (attention(1500, 128, False), "fp16", 1)]
     for (graph, precision, batch), search in itertools.product(builds, searches):
-        shapes = {"input": [batch, *graph.inputs["input"][0][1:]]}
+        shapes = {
+            name: [batch, *shape[1:]] for name, (shape, _) in graph.inputs.items() if shape[0] == "batch"
+        }
         options = {"precision": precision, "search": search, "shapes": shapes, "no_cache": True}
         with suppress(EnoughError):
             tensorkiln.build(graph.bytes(), device="cuda", progress=stop_before_timing, **options)
