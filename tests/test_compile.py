@@ -89,11 +89,21 @@ def attention(tokens, size, masked):
     return g
 
 
+def depthwise_layers():
+    g = Graph()
+    x = g.Relu(g.conv(g.input("input", ["batch", 192, 28, 28]), 192, 192, 5, group=192, pads=[2] * 4))
+    x = g.Mul(x, g.Sigmoid(g.conv(g.Relu(g.conv(g.GlobalAveragePool(x), 192, 12, 1)), 12, 192, 1)))
+    x = g.Transpose(g.conv(x, 192, 192, 7, group=192, pads=[3] * 4), perm=[0, 2, 3, 1])
+    g.output(g.LayerNormalization(x, g.weight(192), g.weight(192)))
+    return g
+
+
 def sources_by_file(folder, searches):
     """What the builder compiles for layers of real sizes, by the file that holds the kernel."""
     resnet = small_resnet(size=224, width=64, blocks=(2, 2, 1), classes=1000)
     builds = [(resnet, "fp16", 1), (resnet, "fp16", 64), (resnet, "fp32", 8), (other_operators(), "fp16", 8)]
     builds += [(attention(128, 64, True), "fp16", 32), (attention(1500, 128, False), "fp16", 1)]
+    builds += [(depthwise_layers(), "fp16", 1), (depthwise_layers(), "fp16", 32)]
     for (graph, precision, batch), search in itertools.product(builds, searches):
         shapes = {
             name: [batch, *shape[1:]] for name, (shape, _) in graph.inputs.items() if shape[0] == "batch"

@@ -1,6 +1,7 @@
 /* The families that compete with the general ones. */
+#include "tactics/convnet/families.h"
 #include "tactics/hopper/attention.h"
 #include "tactics/hopper/families.h"
 
-const Family *const fast_families[] = {&hopper_product, &hopper_stem,      &hopper_chain,
-                                       &hopper_patch,   &hopper_attention, NULL};
+const Family *const fast_families[] = {&hopper_product,   &hopper_stem,       &hopper_chain,    &hopper_patch,
+                                       &hopper_attention, &convnet_depthwise, &convnet_squeeze, NULL};

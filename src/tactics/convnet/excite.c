@@ -1,0 +1,115 @@
+/* The second launch of a squeeze-and-excite: kernels/convnet/excite.cu. */
+#include "base/integer.h"
+#include "tactics/convnet/tiling.h"
+#include "tactics/formula.h"
+
+#include <math.h>
+
+enum { THREADS = 256, RESIDENT = 2, MOST_WEIGHTS = 32 * THREADS, MOST_TOGETHER = 8 };
+
+typedef struct Cut {
+  int width, lanes, together, rounds;
+  int64_t groups; /* of channels */
+  Dim pixels, chunks;
+} Cut;
+
+/* Few blocks, because each computes its gates anew, but enough to fill the card once. */
+static Cut cut_of(const Site *site, const Layer *layer) {
+  const Value *x = layer->stage.result;
+  const bool scales = layer->squeeze->scaled.unit;
+  Cut cut = {.width = scales ? 8 : 1, .together = 1, .rounds = 1, .chunks = dim_of(1)};
+  while (scales && !has_channel_vectors(x, cut.width)) cut.width /= 2;
+  cut.pixels = dim_mul(role_size(x, ROW), role_size(x, COLUMN));
+  const int64_t vectors = layer->channels / cut.width, images = max_of(dim_optimum(role_size(x, IMAGE)), 1);
+  const int64_t pixels = max_of(dim_optimum(cut.pixels), 1),
+                room = (int64_t)site->device->multiprocessors * RESIDENT;
+  const int64_t wanted = max_of(vectors * images / (pixels > 256 ? 1 : room), 64 / cut.width);
+  const int64_t most = min_of(min_of(wanted, THREADS / cut.width),
+                              MOST_WEIGHTS / round_up(layer->squeeze->hidden, 8) / cut.width);
+  cut.lanes = (int)min_of(round_up(ceil_div(vectors, ceil_div(vectors, most)), 2), vectors);
+  cut.groups = ceil_div(vectors, cut.lanes);
+  if (!scales) return cut;
+  const int64_t side_by_side = THREADS / cut.lanes, chunks = max_of(room / (images * cut.groups), 1);
+  const int64_t each = ceil_div(pixels, chunks * side_by_side);
+  cut.rounds = (int)ceil_div(each, MOST_TOGETHER);
+  cut.together = (int)ceil_div(each, cut.rounds);
+  cut.chunks = dim_ceil_div(cut.pixels, dim_of(side_by_side * cut.together * cut.rounds));
+  return cut;
+}
+
+double excite_seconds(const Site *site, const Layer *layer, Dim shares) {
+  const Squeeze *squeeze = layer->squeeze;
+  const double adding = (double)(dim_optimum(shares) * squeeze->hidden) / THREADS * 12e-9;
+  const double bytes = squeeze->scaled.unit
+                           ? tensor_bytes_of(layer->stage.result) + tensor_bytes_of(squeeze->scaled.result)
+                           : 0;
+  return BETWEEN_KERNELS + 0.3e-6 + adding + moving_seconds(site->device, bytes);
+}
+
+static int64_t product_depth(const Node *product) {
+  return role_size(node_input(product, 0), CHANNEL).offset;
+}
+static int64_t product_length(const Node *product) { return role_size(node_output(product), CHANNEL).offset; }
+
+static void fill_weights(void *memory, const void *state) {
+  const Node *product = state;
+  const Value *weights = node_input(product, 1);
+  const int64_t depth = product_depth(product), length = product_length(product);
+  for (int64_t row = 0; row < length; row++)
+    for (int64_t k = 0; k < depth; k++) {
+      const int64_t from = product->op == OP_CONV ? row * depth + k : k * length + row;
+      const float weight = (float)element_as_double(weights->data, weights->type, (size_t)from);
+      type_convert((uint16_t *)memory + row * round_up(depth, 8) + k, KILN_FLOAT16, &weight, KILN_FLOAT32, 1);
+    }
+}
+
+Address squeeze_weights(Recipe *recipe, const Node *product) {
+  const Hash key = hash_integer(
+      hash_integer(hash_string((Hash){0}, "small product"), node_input(product, 1)->id), product->op);
+  return recipe_packed(recipe, key, 2 * product_length(product) * round_up(product_depth(product), 8),
+                       fill_weights, product);
+}
+
+static void describe_mean_factor(Launch *launch, const Site *site, const Layer *layer) {
+  const Node *averaging = layer->squeeze->averaging;
+  Formula *formula = formula_create(launch, site, layer->unit_count);
+  const char *number = formula_value(formula, node_input(averaging, 1), (Dim[MAX_RANK]){0});
+  text_format(&launch->code, "FN float mean_factor(const Params &p) {\n%s  return 1.0f %c %s;\n}\n",
+              formula_take(formula), averaging->scalar == SCALAR_DIV ? '/' : '*', number);
+}
+
+void excite_emit(const Site *site, const Layer *layer, Address shares, Dim share_count, Recipe *recipe) {
+  const Squeeze *squeeze = layer->squeeze;
+  const Value *x = layer->stage.result;
+  const Cut cut = cut_of(site, layer);
+  Launch *launch = recipe_launch(recipe, "convnet/excite.cu");
+  const Setting settings[] = {{"THREADS", THREADS},
+                              {"RESIDENT", RESIDENT},
+                              {"CHANNELS", (int)layer->channels},
+                              {"HIDDEN", (int)squeeze->hidden},
+                              {"WIDTH", cut.width},
+                              {"LANES", cut.lanes},
+                              {"TOGETHER", cut.together},
+                              {"ROUNDS", cut.rounds},
+                              {"SCALES", squeeze->scaled.unit != NULL}};
+  launch_settings(launch, settings, COUNT_OF(settings));
+  launch_define_size(launch, "CHUNKS", cut.chunks);
+  launch_define_size(launch, "SHARE_COUNT", share_count);
+  launch_define(launch, "SHARES", "%s", launch_pointer(launch, shares, KILN_FLOAT32, READ));
+  launch_define(launch, "WEIGHTS", "%s",
+                launch_pointer(launch, squeeze_weights(recipe, squeeze->products[1]), KILN_FLOAT16, READ));
+  describe_mean_factor(launch, site, layer);
+  stage_describe(launch, site, &squeeze->hidden_stage, "Hidden", 1);
+  stage_describe(launch, site, &squeeze->gate, "Gate", 1);
+  if (squeeze->scaled.unit) {
+    stage_describe(launch, site, &squeeze->scaled, "Scaled", cut.width);
+    launch_define(launch, "INPUT", "%s", launch_pointer(launch, recipe_value(recipe, x), KILN_FLOAT16, READ));
+    launch_define_size(launch, "INPUT_STRIDE_IMAGE", role_stride(x, IMAGE));
+    launch_define_size(launch, "INPUT_PITCH", role_stride(x, dim_is(role_size(x, COLUMN), 1) ? ROW : COLUMN));
+    launch_define_size(launch, "IMAGE_WIDTH", role_size(x, COLUMN));
+    launch_define_size(launch, "PIXELS", cut.pixels);
+  }
+  launch->step.grid[0] = dim_times(dim_mul(role_size(x, IMAGE), cut.chunks), cut.groups);
+  launch->step.threads = THREADS;
+  launch->step.shared_bytes = 4 * ((int)round_up(squeeze->hidden, 8) + cut.lanes * cut.width);
+}

@@ -1,0 +1,40 @@
+/* A depthwise convolution and what its kernel can take over from the units after it. */
+#pragma once
+
+#include "tactics/convnet/stage.h"
+
+/* Sums over the channels, with the maps around them. */
+typedef struct Norm {
+  Stage stage;
+  int sums;
+} Norm;
+
+/* The mean of an image, two small products, and perhaps the maps that apply the result to that image. */
+typedef struct Squeeze {
+  int unit_count;
+  const Node *averaging; /* multiplies or divides the image's sum by one number */
+  const Node *products[2];
+  int64_t hidden;
+  Stage hidden_stage, gate, scaled; /* the last has no unit if the gates are stored instead */
+} Squeeze;
+
+typedef struct Layer {
+  int unit_count;
+  const Value *x, *weights; /* without weights, it passes x on to a squeeze */
+  int64_t channels;
+  int taps[ROLE_COUNT], stride[ROLE_COUNT], dilation[ROLE_COUNT]; /* along ROW and COLUMN */
+  Dim pad[ROLE_COUNT];
+  Stage stage;
+  const Norm *norm;
+  const Squeeze *squeeze;
+} Layer;
+
+/* Each looks at the site's first unit: a depthwise convolution, or any image's mean. */
+bool layer_match(const Site *site, Layer *layer);
+bool layer_match_mean(const Site *site, Layer *layer);
+/* Each extends the layer by the units after it, if they fit. */
+bool layer_add_norm(const Site *site, Layer *layer);
+bool layer_add_squeeze(const Site *site, Layer *layer);
+
+/* Whether channels lie side by side, in aligned vectors of `width`. */
+bool has_channel_vectors(const Value *value, int width);

@@ -1,0 +1,199 @@
+#include "tactics/convnet/tiling.h"
+
+#include "base/integer.h"
+
+#include <math.h>
+
+enum {
+  MOST_TILINGS = 20,
+  REGISTERS = 65536,
+  MOST_REGISTERS = 255,
+  MOST_UNROLLED_PRODUCTS = 1400,
+  MOST_NORM_VALUES = 48
+};
+
+int tiling_threads(const Tiling *t) { return (int)round_up((int64_t)t->lanes * t->strips, 32); }
+
+static Dim strips_along(const Layer *layer, Role role, int length) {
+  const int64_t dilation = layer->dilation[role];
+  return dim_times(dim_ceil_div(role_size(layer->stage.result, role), dim_of(length * dilation)), dilation);
+}
+
+Dim tiling_strips(const Layer *layer, const Tiling *t) {
+  return dim_mul(strips_along(layer, ROW, t->rows), strips_along(layer, COLUMN, t->columns));
+}
+
+Dim tiling_blocks(const Layer *layer, const Tiling *t) {
+  return dim_times(dim_ceil_div(tiling_strips(layer, t), dim_of(t->strips)),
+                   ceil_div(layer->channels / t->width, t->lanes));
+}
+
+int tiling_shared_bytes(const Site *site, const Layer *layer, const Tiling *t) {
+  if (layer->squeeze)
+    return 4 * (int)(round_up((int64_t)t->lanes * t->width, 8) + (int64_t)tiling_threads(t) * t->width);
+  if (!layer->norm) return 0;
+  const int64_t results =
+      layer->channels * t->strips * t->rows * t->columns * (int64_t)kiln_type_size(layer->stage.result->type);
+  return (
+      int)(round_up(results, 16) +
+           round_up(layer->channels * 4 * max_of(stage_constant_count(site, &layer->norm->stage), 1), 16));
+}
+
+static int norm_values(const Layer *layer, NormTiling n) {
+  return (int)ceil_div(layer->channels / n.width, n.team) * n.width;
+}
+
+static double norm_instructions(const Layer *layer, const Tiling *t, NormTiling n) {
+  const double turns = ceil((double)t->strips * t->rows * t->columns * n.team / tiling_threads(t));
+  return turns * (norm_values(layer, n) * (8 + 6.0 / n.width) + 70 + 6 * layer->norm->sums * log2(n.team)) +
+         norm_values(layer, n);
+}
+
+NormTiling tiling_of_norm(const Layer *layer, const Tiling *t) {
+  const int widest = 16 / (int)kiln_type_size(layer->stage.result->type);
+  NormTiling best = {0};
+  for (NormTiling n = {widest, 0}; n.width; n.width /= 2)
+    for (n.team = 32; n.team >= 4 && layer->channels % n.width == 0; n.team /= 2)
+      if (norm_values(layer, n) <= (n.team == 32 ? MOST_NORM_VALUES : MOST_NORM_VALUES / 2) &&
+          (!best.width || norm_instructions(layer, t, n) < norm_instructions(layer, t, best)))
+        best = n;
+  return best;
+}
+
+/* What one thread does, apart from its block. */
+typedef struct Walk {
+  int steps, registers;
+  double instructions, loaded_bytes;
+  int64_t strips; /* of an image */
+} Walk;
+
+static int open_rows(const Layer *layer) { return (int)ceil_div(layer->taps[ROW], layer->stride[ROW]); }
+
+static Walk walk_of(const Site *site, const Layer *layer, const Tiling *t) {
+  const int taps = layer->taps[ROW] * layer->taps[COLUMN], steps = t->rows + open_rows(layer) - 1;
+  const int span = (t->columns - 1) * layer->stride[COLUMN] + layer->taps[COLUMN];
+  const int input_rows = (t->rows - 1) * layer->stride[ROW] + layer->taps[ROW];
+  const int pixel_bytes = t->width * (int)kiln_type_size(layer->x->type),
+            pixel_words = (int)ceil_div(pixel_bytes, 4);
+  const int maps = layer->stage.unit ? layer->stage.unit->nodes.count - 1 : 0;
+  const bool unrolled = t->ahead == steps,
+             fixed = shape_is_constant(&(Shape){2, {role_size(layer->x, ROW), role_size(layer->x, COLUMN)}});
+  const int in_flight = (unrolled ? input_rows : t->ahead * layer->stride[ROW]) * span * pixel_words;
+  const int open = (int)min_of(open_rows(layer), unrolled ? t->rows : INT32_MAX) * t->columns;
+  const double results = t->rows * t->columns;
+  return (Walk){
+      .steps = steps,
+      .registers =
+          t->width * (taps + open + (unrolled ? 2 : span) + stage_constant_count(site, &layer->stage) + 1) +
+          in_flight + (fixed ? 30 : 46),
+      .instructions =
+          results * (t->width * (taps + 2.0 * maps + 1) + 2) + input_rows * (span * (t->width + 2.0) + 12) +
+          (unrolled ? 0 : steps * (4.0 * open_rows(layer) * layer->stride[ROW] + 12)) + taps * 2 + 80,
+      .loaded_bytes = (double)input_rows * span * pixel_bytes + 4.0 * taps * t->width,
+      .strips = dim_optimum(tiling_strips(layer, t))};
+}
+
+/* Sets the tiling's `resident` and `seconds`, if it fits the card. */
+static bool estimate(const Site *site, const Layer *layer, const Walk *walk, Tiling *t) {
+  const DeviceInfo *device = site->device;
+  const int threads = tiling_threads(t), warps = threads / 32, shared = tiling_shared_bytes(site, layer, t);
+  int registers = walk->registers;
+  double instructions = walk->instructions, tail = 0;
+  if (layer->norm) {
+    const NormTiling n = tiling_of_norm(layer, t);
+    if (!n.width) return false;
+    registers = (int)max_of(
+        registers, norm_values(layer, n) * (2 + stage_constant_count(site, &layer->norm->stage)) + 32);
+    instructions += norm_instructions(layer, t, n);
+    tail = 0.3e-6;
+  } else if (layer->squeeze) {
+    const int held =
+        (int)round_up(ceil_div(3 * layer->squeeze->hidden * t->lanes * t->width, 2 * (int64_t)threads), 8);
+    registers += held / 2;
+    instructions += 60 + 2 * held;
+    tail = 0.2e-6;
+  }
+  /* Each quarter of a multiprocessor has its own registers and issues its own warps' instructions. */
+  const int64_t room = REGISTERS / 32 / 4 / round_up(registers, 8) * 4;
+  t->resident = (int)min_of(min_of(room / warps, min_of(device->threads_per_multiprocessor / threads, 16)),
+                            device->shared_per_multiprocessor / (shared + 1024));
+  if (registers > MOST_REGISTERS || t->resident < 1 || shared > device->shared_per_block) return false;
+
+  const double blocks = (double)(dim_optimum(role_size(layer->x, IMAGE)) * ceil_div(walk->strips, t->strips) *
+                                 ceil_div(layer->channels / t->width, t->lanes));
+  const double turns = fmax(ceil(blocks / device->multiprocessors), 1), waves = ceil(turns / t->resident);
+  const double side_by_side = ceil(fmin(turns, t->resident) * warps / 4);
+  const double cycle = 256.0 * device->multiprocessors / device->fp32_flops;
+  const double issuing = ceil(turns * warps / 4) * instructions * cycle * (1.15 + 0.5 / side_by_side);
+  const double row_bytes = (double)t->lanes * t->width * (double)kiln_type_size(layer->x->type);
+  const double loading =
+      turns * threads * walk->loaded_bytes / (fmin(32 * t->width, 64) * fmin(row_bytes / 64, 1)) * cycle;
+  const double waiting =
+      waves * (ceil((double)walk->steps / t->ahead) * 0.3e-6 + tail + instructions * cycle);
+  const double moving = moving_seconds(
+      device, tensor_bytes_of(layer->x) + (layer->weights ? tensor_bytes_of(layer->stage.result) : 0));
+  t->seconds = BETWEEN_KERNELS + cbrt(pow(issuing, 3) + pow(loading, 3) + pow(waiting, 3) + pow(moving, 3));
+  return true;
+}
+
+/* The best block for a thread's strip. */
+static bool choose_block(const Site *site, const Layer *layer, Tiling *best) {
+  const Walk walk = walk_of(site, layer, best);
+  const int64_t vectors = layer->channels / best->width;
+  Tiling t = *best;
+  best->seconds = INFINITY;
+  if (walk.registers > MOST_REGISTERS) return false;
+  for (int64_t groups = 1; groups <= (layer->norm ? 1 : ceil_div(vectors, 16)); groups += 1 + groups / 16) {
+    /* A block's part of a squeeze's weights starts on a vector. */
+    t.lanes = (int)round_up(ceil_div(vectors, groups), groups == 1 ? 1 : ceil_div(16, t.width));
+    for (int aim = 128; aim <= (layer->norm ? 1024 : 256); aim += aim < 256 ? 64 : 128) {
+      if (t.lanes > aim) continue;
+      const int64_t strips = max_of(walk.strips, 1);
+      t.strips = (int)ceil_div(strips, ceil_div(strips, aim / t.lanes));
+      if (estimate(site, layer, &walk, &t) && t.seconds < best->seconds) *best = t;
+    }
+  }
+  return isfinite(best->seconds);
+}
+
+/* Keeps the list in order. */
+static void rank(const Site *site, Tilings *tilings, Tiling tiling) {
+  PUSH(site->arena, *tilings, tiling);
+  for (Tiling *at = &tilings->items[tilings->count - 1];
+       at > tilings->items && at[-1].seconds > tiling.seconds; at--) {
+    at[0] = at[-1];
+    at[-1] = tiling;
+  }
+  tilings->count = (int)min_of(tilings->count, MOST_TILINGS);
+}
+
+/* The length nearest below `most` that cuts the size into equal parts. */
+static int even_length(const Layer *layer, Role role, int most) {
+  const int64_t size =
+      max_of(ceil_div(dim_optimum(role_size(layer->stage.result, role)), layer->dilation[role]), 1);
+  return (int)ceil_div(size, ceil_div(size, most));
+}
+
+Tilings tilings_of(const Site *site, const Layer *layer) {
+  static const int columns[] = {1, 2, 4, 7}, rows[] = {1, 2, 4, 7, 14, 28};
+  Tilings tilings = {0};
+  for (int width = 1; width * kiln_type_size(layer->x->type) <= 16 && has_channel_vectors(layer->x, width);
+       width *= 2)
+    for (int c = 0; c < COUNT_OF(columns); c++)
+      for (int r = 0; r < COUNT_OF(rows); r++) {
+        Tiling t = {.width = width,
+                    .rows = even_length(layer, ROW, rows[r]),
+                    .columns = even_length(layer, COLUMN, columns[c])};
+        if ((r && t.rows <= rows[r - 1]) || (c && t.columns <= columns[c - 1])) continue;
+        const int steps = t.rows + open_rows(layer) - 1;
+        const int step_products = width * t.columns * layer->taps[ROW] * layer->taps[COLUMN];
+        Tiling unrolled = t;
+        unrolled.ahead = steps;
+        t.ahead = step_products < 200 ? 2 : 1;
+        if (t.rows <= 7 && t.rows * step_products <= MOST_UNROLLED_PRODUCTS &&
+            choose_block(site, layer, &unrolled))
+          rank(site, &tilings, unrolled);
+        if (t.rows > 2 && choose_block(site, layer, &t)) rank(site, &tilings, t);
+      }
+  return tilings;
+}

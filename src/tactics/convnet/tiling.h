@@ -1,0 +1,46 @@
+/* How the kernels of kernels/convnet share out a layer's work, and how long each way should take. */
+#pragma once
+
+#include "tactics/convnet/layer.h"
+
+/* Of depthwise.cu, whose macros these are. */
+typedef struct Tiling {
+  int width, rows, columns, ahead; /* a thread's */
+  int lanes, strips, resident;     /* a block's */
+  double seconds;
+} Tiling;
+typedef ARRAY(Tiling) Tilings;
+
+/* The most promising ones, best first. */
+Tilings tilings_of(const Site *site, const Layer *layer);
+
+int tiling_threads(const Tiling *tiling);
+Dim tiling_strips(const Layer *layer, const Tiling *tiling); /* of one image */
+Dim tiling_blocks(const Layer *layer, const Tiling *tiling); /* likewise */
+int tiling_shared_bytes(const Site *site, const Layer *layer, const Tiling *tiling);
+
+typedef struct NormTiling {
+  int width, team;
+} NormTiling;
+NormTiling tiling_of_norm(const Layer *layer, const Tiling *tiling);
+
+/* ---- excite.c ---- */
+
+/* `shares`: how many the first kernel leaves for each image. */
+double excite_seconds(const Site *site, const Layer *layer, Dim shares);
+void excite_emit(const Site *site, const Layer *layer, Address shares, Dim share_count, Recipe *recipe);
+/* The weights of one of the squeeze's products: FP16 [result][depth], the depth padded to a multiple of 8. */
+Address squeeze_weights(Recipe *recipe, const Node *product);
+
+/* ---- Estimates. Their constants are fitted to an H100's timings. ---- */
+
+#define BETWEEN_KERNELS 1.2e-6
+
+/* Tensors that fit the L2 cache mostly stay in it. */
+static inline double moving_seconds(const DeviceInfo *device, double bytes) {
+  return bytes / device->bytes_per_second * (bytes > 0.8 * (double)device->l2_bytes ? 1.05 : 0.6);
+}
+
+static inline double tensor_bytes_of(const Value *value) {
+  return (double)dim_optimum(shape_elements(&value->shape)) * (double)kiln_type_size(value->type);
+}
