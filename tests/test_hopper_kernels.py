@@ -35,7 +35,7 @@ def layer(shape, filters, kernel=1, stride=1, **attributes):
 
 
 def residual(g):
-    x = lead_in(g, [2, 128, 9, 15])
+    x = lead_in(g, [2, 128, 9, 13])
     y = g.Add(conv(g, x, 128, 128), x)
     lead_out(g, g.PRelu(y, g.weight(128, 1, 1)))
 
@@ -69,6 +69,27 @@ def into_a_concat(g):
     x = lead_in(g, [1, 32, 9, 9])
     a, b = g.Split(x, axis=1, outputs=2)
     lead_out(g, g.Concat(conv(g, a, 16, 24), conv(g, b, 16, 40, 3), axis=1))
+
+
+def joined_with_a_slice(g):
+    a, b = g.Split(g.Relu(conv(g, lead_in(g, [1, 32, 9, 9]), 32, 64)), axis=1, outputs=2)
+    lead_out(g, conv(g, g.Concat(a, g.Relu(conv(g, b, 32, 32, 3)), axis=1), 64, 64))
+
+
+def upsampled(g):
+    y = g.Relu(conv(g, lead_in(g, [2, 32, 7, 9]), 32, 32, 3))
+    y = g.ConvTranspose(y, g.weight(32, 16, 2, 2, scale=0.2), g.weight(16), strides=[2, 2])
+    lead_out(g, conv(g, y, 16, 16))
+
+
+def shuffled(g):
+    g.output(g.DepthToSpace(conv(g, lead_in(g, [2, 16, 9, 11]), 16, 12, 3), blocksize=2, mode="CRD"))
+
+
+def pooled(g):
+    y = g.Relu(conv(g, lead_in(g, [3, 16, 11, 13]), 16, 24, 3))
+    lead_out(g, g.MaxPool(y, **APART))
+    lead_out(g, y)
 
 
 def stem(shape, filters, kernel, stride, pool=None, **attributes):
@@ -112,16 +133,20 @@ CASES = {
     ),
     "odd_channels": (layer([2, 61, 9, 8], 27, 3), ["wgmma 64x32*split 2*", "wgmma 128x32/1*"]),
     "patches": (patches, ["patch 2x8x6 by 2x1*", "patch 1x8x10 by 1x2*"]),
-    "residual": (residual, ["wgmma 128x32/2*direct", "wgmma 128x128/1*"]),
-    "shortcut": (shortcut, ["wgmma 64x64*4 resident"]),
+    "residual": (residual, ["wgmma 128x32/2*direct", "wgmma 128x64/1*2 resident"]),
+    "shortcut": (shortcut, ["wgmma 64x64*2 resident for *Conv*Conv"]),
     "to_the_port": (to_the_port, ["wgmma 64x32*split 2*"]),
     "one_row": (one_row, ["wgmma 64x64*split 4*"]),
     "one_dimension": (one_dimension, ["wgmma 128x48*"]),
     "into_a_concat": (into_a_concat, ["wgmma 128x16*"]),
-    "stem_pooled": (stem([2, 3, 37, 75], 24, 7, 2, OVERLAPPING), ["stem 4x19*"]),
-    "stem_grey": (stem([1, 1, 11, 70], 72, 3, 1, APART), ["stem 2x12*"]),
+    "joined_with_a_slice": (joined_with_a_slice, ["chain 64 rows*2 resident"]),
+    "upsampled": (upsampled, ["chain 64 rows*2 resident", "wgmma 128x32/1*"]),
+    "shuffled": (shuffled, ["patch 1x8x10 by 1x1* for *DepthToSpace"]),
+    "pooled": (pooled, ["patch 1x8x6 by 2x1* for *MaxPool"]),
+    "stem_pooled": (stem([2, 3, 37, 75], 24, 7, 2, OVERLAPPING), ["stem 4x19* for *MaxPool"]),
+    "stem_grey": (stem([1, 1, 11, 70], 72, 3, 1, APART), ["stem 2x12* for *MaxPool"]),
     "stem_patches": (stem([2, 3, 20, 24], 16, 4, 4, pads=[0] * 4), ["stem 2x6*"]),
-    "bottleneck": (bottleneck(64, False), ["chain 64 rows*2 resident"]),
+    "bottleneck": (bottleneck(64, False), ["chain 64 rows*2 resident for *Conv*Conv*Conv"]),
     "bottleneck_projected": (bottleneck(32, True), ["chain 128 rows*3 slots*"]),
     "perceptron": (perceptron, ["chain 192 rows*"]),
 }
@@ -134,12 +159,13 @@ def check(name, gpu, caplog, monkeypatch, everything):
     g = Graph()
     make(g)
     feeds = g.feeds()
-    options = {"search": "exhaustive", "tactic_filter": None if everything else f"@({'|'.join(kinds)})"}
+    names = "|".join(kind.split(" for ")[0] for kind in kinds)
+    options = {"search": "exhaustive", "tactic_filter": None if everything else f"@({names})"}
     with caplog.at_level(logging.DEBUG):
         engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", no_cache=True, **options)
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
-    tried = re.findall(r"us \(guess[^)]*\) (.*) for ", caplog.text)
-    assert [kind for kind in kinds if not fnmatch.filter(tried, kind)] == []
+    tried = re.findall(r"us \(guess[^)]*\) (.*)", caplog.text)
+    assert [kind for kind in kinds if not fnmatch.filter(tried, kind + ("*" if " for " in kind else " for *"))] == []
     result = engine.run(feeds)
     assert_close(result, tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds), tolerance=3e-3)
     assert_close(engine.run(feeds), result, tolerance=0)

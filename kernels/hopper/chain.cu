@@ -28,6 +28,11 @@ constexpr int BARRIERS_AT = BIASES_AT + 4 * (HEAD_COLUMNS + Wide::COLUMNS + TAIL
 
 FN float *biases() { return (float *)(shared_memory() + BIASES_AT); }
 
+// `walked` counts rows in the order of the walk.
+FN int tile_row(const Params &p, int walked) {
+  return in_direction(walked / TILE_ROWS, (Wide::rows(p) + TILE_ROWS - 1) / TILE_ROWS, BACKWARDS) * TILE_ROWS;
+}
+
 // ---- Fetching: for each tile, Head's steps, then Wide's inputs, then the weights for each chunk ----
 
 FN void fetch_weights(const Params &p, u32 item, u32 slot) {
@@ -62,7 +67,7 @@ FN void fetch_rows(const Params &p, u32 item, u32 slot, int row, Pixel pixel) {
 FN void produce(const Params &p) {
   constexpr int EARLY = ITEMS < STAGES ? ITEMS : STAGES;
   Stages ring(shared_at(BARRIERS_AT));
-  int row = blockIdx.x * TILE_ROWS;
+  int walked = blockIdx.x * TILE_ROWS, row = tile_row(p, walked);
   Pixel pixel = pixel_of<Wide>(p, row);
   for (int item = 0; item < EARLY; item++, ring.advance()) fetch_weights(p, item, item);
   if (HAS_HEAD) prefetch_weights<Head>(p);
@@ -71,13 +76,15 @@ FN void produce(const Params &p) {
   wait_for_inputs();
 #pragma unroll
   for (int item = 0; item < EARLY; item++) fetch_rows(p, item, item, row, pixel);
-  for (u32 item = EARLY; row < Wide::rows(p);
-       item = 0, row += gridDim.x * TILE_ROWS, pixel = pixel_of<Wide>(p, row))
+  for (u32 item = EARLY; walked < Wide::rows(p); item = 0) {
     for (; item < ITEMS; item++, ring.advance()) {
       ring.wait_empty();
       fetch_weights(p, item, ring.slot);
       fetch_rows(p, item, ring.slot, row, pixel);
     }
+    row = tile_row(p, walked += gridDim.x * TILE_ROWS);
+    pixel = pixel_of<Wide>(p, row);
+  }
 }
 
 // ---- A warp's strips pass through its slots in turn. Each arrives with its residual, well ahead of its use.
@@ -85,18 +92,18 @@ FN void produce(const Params &p) {
 
 struct Conveyor {
   u32 memory, barriers, slot = 0, parity = 0;
-  int tile_row, row_in_tile, strip = 0; // of the next to be fetched
+  int walked, row_in_tile, strip = 0; // of the next to be fetched
 
   __device__ Conveyor(int warp)
       : memory(shared_at(STRIPS_AT + warp * SLOTS * STRIP_BYTES)),
         barriers(shared_at(BARRIERS_AT + Stages::BARRIER_BYTES + warp * SLOTS * 8)),
-        tile_row(blockIdx.x * TILE_ROWS), row_in_tile(16 * warp) {}
+        walked(blockIdx.x * TILE_ROWS), row_in_tile(16 * warp) {}
 
   template <class Product> __device__ void fetch_strip(const Params &p, u32 into, int index) const {
     if constexpr (Product::HAS_RESIDUAL) {
       barrier_expect(barriers + 8 * into, 32 * WIDTH<Product>);
       load_tile(memory + into * STRIP_BYTES, Product::residual_map(p), barriers + 8 * into,
-                index * WIDTH<Product>, tile_row + row_in_tile);
+                index * WIDTH<Product>, tile_row(p, walked) + row_in_tile);
     } else {
       barrier_arrive(barriers + 8 * into);
     }
@@ -104,7 +111,7 @@ struct Conveyor {
 
   // The slot is free once no store but the latest can be reading shared memory.
   __device__ void fetch(const Params &p, u32 into) {
-    if (tile_row < Wide::rows(p) && elect_one()) {
+    if (walked < Wide::rows(p) && elect_one()) {
       store_wait_read<1>();
       if (strip < HEAD_STRIPS)
         fetch_strip<Head>(p, into, strip);
@@ -114,7 +121,7 @@ struct Conveyor {
         fetch_strip<Tail>(p, into, strip - HEAD_STRIPS - WIDE_STRIPS);
     }
     sync_warp();
-    if (++strip == TILE_STRIPS) strip = 0, tile_row += gridDim.x * TILE_ROWS;
+    if (++strip == TILE_STRIPS) strip = 0, walked += gridDim.x * TILE_ROWS;
   }
 
   // Finishes strip `index` of the sums into `halves`. `use` may start on those before they are stored.
@@ -125,18 +132,10 @@ struct Conveyor {
     const u32 at = memory + slot * STRIP_BYTES;
     const int lane = threadIdx.x % 32;
     if (PASSES) barrier_wait(barriers + 8 * slot, parity);
-    finish_strip<Product, WIDTH<Product>>(p, halves, sums, index, at, MatrixRows{row}.rows(p, 0, lane),
-                                          column, lane);
+    finish_strip<Product, WIDTH<Product>>(p, halves, sums, index, at, row, column, lane);
     use();
     if (!PASSES) return;
-    if (Product::IS_STORED)
-      stage_strip<WIDTH<Product>>(at, halves, lane);
-    else
-      async_fence(), sync_warp();
-    if (elect_one()) {
-      if constexpr (Product::IS_STORED) store_tile(Product::result_map(p), at, column, row);
-      store_commit();
-    }
+    send_strip<Product, WIDTH<Product>>(p, at, halves, row, column, lane);
     fetch(p, slot ? slot - 1 : SLOTS - 1);
     if (++slot == SLOTS) slot = 0, parity ^= 1;
   }
@@ -236,7 +235,8 @@ FN void consume(const Params &p, int warp, int lane) {
   Conveyor conveyor(warp);
   wait_for_inputs();
   for (int slot = 0; slot < SLOTS - 1; slot++) conveyor.fetch(p, slot);
-  for (int row = blockIdx.x * TILE_ROWS; row < Wide::rows(p); row += gridDim.x * TILE_ROWS) {
+  for (int walked = blockIdx.x * TILE_ROWS; walked < Wide::rows(p); walked += gridDim.x * TILE_ROWS) {
+    const int row = tile_row(p, walked);
     Fragments left;
 #if HAS_HEAD
     run_head<Head>(p, left, ring, conveyor, row + 16 * warp, warp, lane);

@@ -5,6 +5,9 @@
 #pragma once
 #include "hopper/tiles.cuh"
 
+// The tile that a walk over `count` of them is at.
+FN u32 in_direction(u32 step, u32 count, bool backwards) { return backwards ? count - 1 - step : step; }
+
 struct Pixel {
   int x, y, image;
 };

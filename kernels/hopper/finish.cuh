@@ -38,15 +38,15 @@ FN void store_pair(const Params &p, float a, float b, u32 residual, int row, int
 // ---- Through shared memory, each warp by itself: a strip is its 16 rows by WIDTH columns ----
 
 template <class Product> FN void prefetch_output_maps(const Params &p) {
-  if constexpr (Product::IS_STORED) prefetch_map(Product::result_map(p));
+  if constexpr (Product::STORES_STRIPS) prefetch_map(Product::result_map(p));
   if constexpr (Product::HAS_RESIDUAL) prefetch_map(Product::residual_map(p));
 }
 
 // Finishes strip `index` of the sums. `halves` gets it in the form of a next product's left operand.
-// `rows` are the two that this thread holds. The residual, if any, lies in the strip's memory.
+// The residual, if any, lies in the strip's memory.
 template <class Product, int WIDTH, int N>
 FN void finish_strip(const Params &p, u32 (&halves)[WIDTH / 16][4], const float (&sums)[N], int index,
-                     u32 strip, int2 rows, int column, int lane) {
+                     u32 strip, int row, int column, int lane) {
 #pragma unroll
   for (int j = 0; j < WIDTH / 16; j++) {
     u32 residual[4] = {0, 0, 0, 0};
@@ -55,83 +55,79 @@ FN void finish_strip(const Params &p, u32 (&halves)[WIDTH / 16][4], const float 
 #pragma unroll
     for (int e = 0; e < 4; e++) {
       const int at = index * (WIDTH / 2) + 8 * j + 2 * e;
-      halves[j][e] = finish_pair<Product>(p, sums[at], sums[at + 1], residual[e], e % 2 ? rows.y : rows.x,
+      halves[j][e] = finish_pair<Product>(p, sums[at], sums[at + 1], residual[e], row + lane / 4 + e % 2 * 8,
                                           column + 16 * j + e / 2 * 8 + lane % 4 * 2);
     }
   }
 }
 
-// Afterwards the strip is ready for a tensor store by any lane.
-template <int WIDTH> FN void stage_strip(u32 strip, const u32 (&halves)[WIDTH / 16][4], int lane) {
+// Stores a strip, as one group of the elected lane's tensor stores; the group is empty where no tensor map
+// can describe the result, and lanes store 8 columns each.
+template <class Product, int WIDTH>
+FN void send_strip(const Params &p, u32 strip, const u32 (&halves)[WIDTH / 16][4], int row, int column,
+                   int lane) {
 #pragma unroll
-  for (int j = 0; j < WIDTH / 16; j++)
+  for (int j = 0; Product::IS_STORED && j < WIDTH / 16; j++)
     store_matrices(swizzled<WIDTH>(strip + lane % 16 * (2 * WIDTH) + j * 32 + lane / 16 * 16), halves[j]);
+  if constexpr (Product::IS_STORED && !Product::STORES_STRIPS) {
+    sync_warp();
+#pragma unroll
+    for (int j = 0; j < WIDTH / 16; j++) {
+      const int piece = 32 * j + lane, at_row = row + piece / (WIDTH / 8),
+                at_column = column + piece % (WIDTH / 8) * 8;
+      const uint4 eight = shared_vector(swizzled<WIDTH>(strip + 16 * piece));
+      if (at_row < Product::rows(p) && at_column < Product::COLUMNS)
+        *(uint4 *)Product::result(p, at_row, at_column) = eight;
+    }
+  }
   async_fence();
   sync_warp();
+  if (elect_one()) {
+    if constexpr (Product::STORES_STRIPS) store_tile(Product::result_map(p), strip, column, row);
+    store_commit();
+  }
 }
 
-// A warp's strips for tiles of 16 COUNT rows by N columns. A residual is fetched into them, and so needs a
-// slot for each; otherwise fewer ROOM take turns. `Where` says where a part lies in the tensors.
+// A warp's strips for a tile: N columns of 16 rows, and again every 64 rows, COUNT times. A residual is
+// fetched into them, and so needs ROOM for all; otherwise fewer can take turns.
 template <class Product, int COUNT, int N, int WIDTH, int ROOM> struct Outlet {
   static constexpr int STRIP_BYTES = 32 * WIDTH, STRIPS = N / WIDTH, BYTES = ROOM * STRIP_BYTES;
   u32 memory, barrier, parity = 0, slot = 0;
 
   __device__ Outlet(u32 memory_, u32 barrier_) : memory(memory_), barrier(barrier_) {}
 
-  template <class Where>
-  __device__ void fetch_residual(const Params &p, const Where &where, int column) const {
+  __device__ void fetch_residual(const Params &p, int row, int column) const {
     if constexpr (Product::HAS_RESIDUAL) {
       if (elect_one()) {
         store_wait_read<0>();
         barrier_expect(barrier, BYTES);
 #pragma unroll
         for (int i = 0; i < ROOM; i++)
-          where.load(memory + i * STRIP_BYTES, Product::residual_map(p), barrier, i / STRIPS,
-                     column + i % STRIPS * WIDTH);
+          load_tile(memory + i * STRIP_BYTES, Product::residual_map(p), barrier, column + i % STRIPS * WIDTH,
+                    row + i / STRIPS * 64);
       }
       sync_warp();
     }
   }
 
-  template <class Where>
-  __device__ void store(const Params &p, const float (&sums)[COUNT][N / 2], const Where &where, int column,
-                        int lane) {
+  __device__ void store(const Params &p, const float (&sums)[COUNT][N / 2], int row, int column, int lane) {
     if (Product::HAS_RESIDUAL) barrier_wait(barrier, parity), parity ^= 1;
 #pragma unroll
     for (int i = 0; i < COUNT * STRIPS; i++) {
       const u32 strip = memory + (COUNT * STRIPS % ROOM ? slot++ : i) % ROOM * STRIP_BYTES;
-      const int part = i / STRIPS, at = column + i % STRIPS * WIDTH;
+      const int at_row = row + i / STRIPS * 64, at_column = column + i % STRIPS * WIDTH;
       u32 halves[WIDTH / 16][4];
-      finish_strip<Product, WIDTH>(p, halves, sums[part], i % STRIPS, strip, where.rows(p, part, lane), at,
-                                   lane);
+      finish_strip<Product, WIDTH>(p, halves, sums[i / STRIPS], i % STRIPS, strip, at_row, at_column, lane);
       if (!Product::HAS_RESIDUAL) {
         if (elect_one()) store_wait_read<ROOM - 1>();
         sync_warp();
       }
-      stage_strip<WIDTH>(strip, halves, lane);
-      if (elect_one()) {
-        where.store(Product::result_map(p), strip, part, at);
-        store_commit();
-      }
+      send_strip<Product, WIDTH>(p, strip, halves, at_row, at_column, lane);
     }
   }
 
   // Shared memory must outlive the stores that read it; the end of the grid makes them visible.
   __device__ void close() const {
     if (elect_one()) store_wait_read<0>();
-  }
-};
-
-// A warp's parts in a matrix: 16 rows from `first`, and again every 64.
-struct MatrixRows {
-  int first;
-  __device__ int2 rows(const Params &, int part, int lane) const {
-    return {first + 64 * part + lane / 4, first + 64 * part + lane / 4 + 8};
-  }
-  __device__ void load(u32 to, const TensorMap &map, u32 barrier, int part, int column) const {
-    load_tile(to, map, barrier, column, first + 64 * part);
-  }
-  __device__ void store(const TensorMap &map, u32 from, int part, int column) const {
-    store_tile(map, from, column, first + 64 * part);
   }
 };

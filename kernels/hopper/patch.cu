@@ -5,6 +5,7 @@
 // so few channels still make a wide product. A warpgroup takes PARTS strips; a block has STRIP_GROUPS of
 // those by COLUMN_GROUPS, and two warps that fetch. Weights that fit are fetched once and KEPT.
 #include "hopper/feed.cuh"
+#include "hopper/finish.cuh"
 
 typedef Product::First Filter;
 constexpr int DEPTH = Product::DEPTH, TAPS = Filter::TAPS_X * Filter::TAPS_Y, BLOCKS = Product::STEPS / TAPS;
@@ -15,6 +16,8 @@ constexpr int PITCH = 8 + (Filter::TAPS_X - 1) * Filter::DILATION_X;
 constexpr int FETCHED_BYTES = PITCH * (HEIGHT + (Filter::TAPS_Y - 1) * Filter::DILATION_Y) * DEPTH * 2;
 constexpr int PATCH_BYTES = (FETCHED_BYTES + 1023) / 1024 * 1024, WEIGHTS_BYTES = TILE_COLUMNS * DEPTH * 2;
 constexpr int STRIP_BYTES = PIXELS * 128;
+constexpr bool IS_STAGED =
+    Product::STORES_STRIPS || !Product::IS_STORED; // else elements leave from registers
 typedef Ring<STAGES> Weights;
 typedef Ring<PATCHES> Patches;
 
@@ -32,14 +35,16 @@ FN u32 patch_at(int group, u32 slot) {
 
 FN u32 strips_across(const Params &p) { return (Product::width(p) + 7) / 8; }
 FN u32 strips_down(const Params &p) { return (Product::height(p) + HEIGHT - 1) / HEIGHT; }
-FN bool has_tile(const Params &p, u32 tile) {
-  return tile / COLUMN_TILES * (STRIP_GROUPS * PARTS) < IMAGES * strips_down(p) * strips_across(p);
+FN u32 strip_tiles(const Params &p) {
+  return (IMAGES * strips_down(p) * strips_across(p) + STRIP_GROUPS * PARTS - 1) / (STRIP_GROUPS * PARTS);
 }
+FN bool has_tile(const Params &p, u32 tile) { return tile / COLUMN_TILES < strip_tiles(p); }
 
 // A strip past the last lies in an image past the last: it reads zeros and stores nothing.
 FN Pixel strip_of(const Params &p, u32 tile, int group, int part) {
-  const u32 strip = (tile / COLUMN_TILES * STRIP_GROUPS + group) * PARTS + part,
-            row = strip / strips_across(p);
+  const u32 strip =
+      (in_direction(tile / COLUMN_TILES, strip_tiles(p), BACKWARDS) * STRIP_GROUPS + group) * PARTS + part;
+  const u32 row = strip / strips_across(p);
   return {(int)(strip % strips_across(p) * 8), (int)(row % strips_down(p) * HEIGHT),
           (int)(row / strips_down(p))};
 }
@@ -115,6 +120,7 @@ FN void multiply(float (&sums)[PARTS][PIXELS / 2], Weights &weights, Patches &pa
 }
 
 // A thread's sums are two channels of every fourth pair of pixels; matrices turn them to channels-last.
+template <class P>
 FN void finish(const Params &p, const float (&sums)[PIXELS / 2], Pixel at, u32 strip, int channel, int warp,
                int lane) {
 #pragma unroll
@@ -122,18 +128,63 @@ FN void finish(const Params &p, const float (&sums)[PIXELS / 2], Pixel at, u32 s
     const u32 address =
         swizzled<64>(strip + (lane / 16 * 8 + lane % 8) * 128 + warp * 32 + lane / 8 % 2 * 16) + j * 2048;
     u32 halves[4] = {0, 0, 0, 0};
-    if (Product::HAS_RESIDUAL) load_matrices_transposed(halves, address);
+    if (P::HAS_RESIDUAL) load_matrices_transposed(halves, address);
 #pragma unroll
     for (int e = 0; e < 4; e++) {
-      const int row =
-          (at.image * Product::height(p) + at.y + 2 * j + e / 2) * Product::width(p) + at.x + lane % 4 * 2;
-      const int column = min(channel + e % 2 * 8, Product::COLUMNS - 1), last = Product::rows(p) - 1;
-      halves[e] = pack_f16(
-          Product::finish(p, sums[8 * j + 2 * e], low_half(halves[e]), min(row, last), column),
-          Product::finish(p, sums[8 * j + 2 * e + 1], high_half(halves[e]), min(row + 1, last), column));
+      const int y = at.y + 2 * j + e / 2, column = channel + e % 2 * 8;
+      float pair[2] = {low_half(halves[e]), high_half(halves[e])};
+#pragma unroll
+      for (int i = 0; i < 2; i++) {
+        const int x = at.x + lane % 4 * 2 + i;
+        pair[i] = P::finish(p, sums[8 * j + 2 * e + i], pair[i], min(at.image, IMAGES - 1),
+                            min(y, P::height(p) - 1), min(x, P::width(p) - 1), min(column, P::COLUMNS - 1));
+        if constexpr (!IS_STAGED)
+          if (at.image < IMAGES && y < P::height(p) && x < P::width(p) && column < P::COLUMNS)
+            P::store(p, pair[i], at.image, y, x, column);
+      }
+      halves[e] = pack_f16(pair[0], pair[1]);
     }
-    store_matrices_transposed(address, halves);
+    if (IS_STAGED) store_matrices_transposed(address, halves);
   }
+}
+
+#ifdef POOL_X
+// Windows of 2 by 2, which lie whole inside the result.
+FN void pool(const Params &p, Pixel at, u32 strip, int column) {
+#pragma unroll
+  for (int turn = 0; turn < (HEIGHT + 7) / 8; turn++) {
+    const int x = threadIdx.x / 8 % 4, y = 4 * turn + threadIdx.x / 32 % 4, channel = threadIdx.x % 8 * 8;
+    if (2 * y >= HEIGHT || at.image >= IMAGES || at.y / 2 + y >= POOLED_HEIGHT ||
+        at.x / 2 + x >= POOLED_WIDTH || column + channel >= Product::COLUMNS)
+      break;
+    const auto tap = [&](int down, int right) {
+      return shared_vector(swizzled<64>(strip + ((2 * y + down) * 8 + 2 * x + right) * 128 + 2 * channel));
+    };
+    *(uint4 *)pooled(p, at.image, at.y / 2 + y, at.x / 2 + x, column + channel) =
+        max_eights(max_eights(tap(0, 0), tap(0, 1)), max_eights(tap(1, 0), tap(1, 1)));
+  }
+}
+#endif
+
+template <class P> FN void send(const Params &p, u32 tile, int group, u32 strips, int column, int warp) {
+  async_fence();
+  sync_threads(1 + group, 128);
+#pragma unroll
+  for (int part = 0; part < PARTS; part++) {
+    const Pixel at = strip_of(p, tile, group / COLUMN_GROUPS, part);
+    if constexpr (P::STORES_STRIPS)
+      if (warp == 0 && elect_one())
+        store_tile(P::result_map(p), strips + part * STRIP_BYTES, column, at.x, at.y, at.image),
+            store_commit();
+    sync_warp();
+#ifdef POOL_X
+    pool(p, at, strips + part * STRIP_BYTES, column);
+#endif
+  }
+#ifdef POOL_X
+  async_fence(); // the strips are refilled once the first warp goes on
+  sync_threads(1 + group, 128);
+#endif
 }
 
 template <class P> FN void fetch_residual(const Params &p, u32 tile, int group, u32 strips, int column) {
@@ -170,19 +221,9 @@ FN void consume(const Params &p, int group, int warp, int lane) {
     barrier_wait(residual_barrier(group), parity);
 #pragma unroll
     for (int part = 0; part < PARTS; part++)
-      finish(p, sums[part], strip_of(p, tile, group / COLUMN_GROUPS, part), strips + part * STRIP_BYTES,
-             channel, warp, lane);
-    async_fence();
-    sync_threads(1 + group, 128);
-    if (warp == 0 && elect_one()) {
-#pragma unroll
-      for (int part = 0; part < PARTS; part++) {
-        const Pixel at = strip_of(p, tile, group / COLUMN_GROUPS, part);
-        store_tile(Product::result_map(p), strips + part * STRIP_BYTES, column, at.x, at.y, at.image);
-      }
-      store_commit();
-    }
-    sync_warp();
+      finish<Product>(p, sums[part], strip_of(p, tile, group / COLUMN_GROUPS, part),
+                      strips + part * STRIP_BYTES, channel, warp, lane);
+    send<Product>(p, tile, group, strips, column, warp);
   }
   if (warp == 0 && elect_one()) store_wait_read<0>();
 }
@@ -193,7 +234,7 @@ KERNEL(32 * WARPS + 64, RESIDENT) {
   if (warp == WARPS && elect_one()) Weights(shared_at(BARRIERS_AT)).init(WARPS);
   if (warp < STRIP_GROUPS && elect_one()) patches_of(warp).init(4 * COLUMN_GROUPS);
   if (warp < GROUPS && elect_one()) barrier_init(residual_barrier(warp), 1);
-  if (warp == 3 && lane == 0) prefetch_map(Filter::map(p)), prefetch_map(Product::result_map(p));
+  if (warp == 3 && lane == 0) prefetch_map(Filter::map(p)), prefetch_output_maps<Product>(p);
   barrier_init_fence();
   sync_block();
   if (warp < WARPS)

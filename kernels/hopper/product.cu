@@ -19,7 +19,8 @@ typedef float Sums[PARTS][TILE_COLUMNS / 2];
 
 struct Block {
   u32 stages, results, barriers; // in shared memory
-  u32 rank, first_step, end_step, tiles;
+  u32 rank, first_step, end_step, row_tiles;
+  bool backwards;
 
   __device__ Block(const Params &p) {
     stages = shared_address(shared_memory());
@@ -28,11 +29,16 @@ struct Block {
     rank = blockIdx.x % CLUSTER;
     first_step = SPLIT > 1 ? rank * Product::STEPS / SPLIT : 0;
     end_step = SPLIT > 1 ? (rank + 1) * Product::STEPS / SPLIT : Product::STEPS;
-    tiles = (Product::rows(p) + TILE_ROWS * SHARERS - 1) / (TILE_ROWS * SHARERS) * COLUMN_TILES;
+    row_tiles = (Product::rows(p) + TILE_ROWS * SHARERS - 1) / (TILE_ROWS * SHARERS);
+    backwards = !ONE_TILE && BACKWARDS;
   }
   __device__ u32 first_tile() const { return blockIdx.x / CLUSTER; }
-  __device__ bool next_tile(u32 &tile) const { return !ONE_TILE && (tile += gridDim.x / CLUSTER) < tiles; }
-  __device__ int row(u32 tile) const { return (tile / COLUMN_TILES * SHARERS + rank % SHARERS) * TILE_ROWS; }
+  __device__ bool next_tile(u32 &tile) const {
+    return !ONE_TILE && (tile += gridDim.x / CLUSTER) < row_tiles * COLUMN_TILES;
+  }
+  __device__ int row(u32 tile) const {
+    return (in_direction(tile / COLUMN_TILES, row_tiles, backwards) * SHARERS + rank % SHARERS) * TILE_ROWS;
+  }
   __device__ int column(u32 tile) const { return tile % COLUMN_TILES * TILE_COLUMNS; }
   __device__ u32 warp_barrier(int warp) const { return barriers + Stages::BARRIER_BYTES + 8 * warp; }
 };
@@ -135,12 +141,12 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
   Strips outlet(block.results + warp * Strips::BYTES, block.warp_barrier(warp));
 #endif
   for (;;) {
-    const MatrixRows where = {block.row(tile) + warp / 4 * 64 * PARTS + warp % 4 * 16};
+    const int first_row = block.row(tile) + warp / 4 * 64 * PARTS + warp % 4 * 16;
 #if SLOTS
-    multiply(sums, block, ring, warp, [&] { outlet.fetch_residual(p, where, block.column(tile)); });
-    outlet.store(p, sums, where, block.column(tile), lane);
+    multiply(sums, block, ring, warp, [&] { outlet.fetch_residual(p, first_row, block.column(tile)); });
+    outlet.store(p, sums, first_row, block.column(tile), lane);
 #else
-    const int row = where.first + lane / 4;
+    const int row = first_row + lane / 4;
     const int column = block.column(tile) + block.rank % SPLIT * OWNED * 8 + lane % 4 * 2;
     u32 residuals[2 * OWNED];
 #pragma unroll

@@ -82,8 +82,7 @@ FN void convolve_row(const Params &p, u32 (&halves)[PIXELS / 4], const u32 (&wei
     for (int e = 0; e < 2; e++) {
       const int x =
           min(max(tile.conv_x + j / 2 * 8 + (int)threadIdx.x % 4 * 2 + e, 0), Product::width(p) - 1);
-      pair[e] = Product::finish(p, sums[2 * j + e], 0,
-                                (tile.image * Product::height(p) + y) * Product::width(p) + x,
+      pair[e] = Product::finish(p, sums[2 * j + e], 0, tile.image, y, x,
                                 min(channel + j % 2 * 8, Product::COLUMNS - 1));
     }
     halves[j] = pack_f16(pair[0], pair[1]);
@@ -104,19 +103,16 @@ FN void store_row(const Params &p, const u32 (&halves)[PIXELS / 4], const Tile &
 #pragma unroll
   for (int turn = 0; turn < (TILE_WIDTH + 15) / 16; turn++) {
     const int x = 16 * turn + threadIdx.x / 8;
-    if (x >= TILE_WIDTH || tile.x + x >= RESULT_WIDTH || column + 8 * piece >= Product::COLUMNS) break;
+    if (x >= TILE_WIDTH || tile.x + x >= POOLED_WIDTH || column + 8 * piece >= Product::COLUMNS) break;
     uint4 most;
 #pragma unroll
     for (int tap = 0; tap < POOL_X; tap++) {
       // A tap outside the row repeats the nearest one inside, which changes no maximum.
       const int pixel = min(max(x * POOL_STRIDE_X + tap, -tile.conv_x), Product::width(p) - 1 - tile.conv_x);
-      const uint4 v = *(const uint4 *)(shared_memory() + swizzled<64>(pixel * 128 + piece * 16));
-      most = tap ? make_uint4(max_pairs(most.x, v.x), max_pairs(most.y, v.y), max_pairs(most.z, v.z),
-                              max_pairs(most.w, v.w))
-                 : v;
+      const uint4 v = shared_vector(swizzled<64>(row + pixel * 128 + piece * 16));
+      most = tap ? max_eights(most, v) : v;
     }
-    *(uint4 *)(RESULT + (i64)tile.image * RESULT_STRIDE_IMAGE + (i64)y * RESULT_STRIDE_Y +
-               (i64)(tile.x + x) * RESULT_STRIDE_X + column + 8 * piece) = most;
+    *(uint4 *)pooled(p, tile.image, y, tile.x + x, column + 8 * piece) = most;
   }
 }
 
@@ -133,8 +129,8 @@ KERNEL(128, RESIDENT) {
   const float2 bias = make_float2(Product::bias(p)[channel], Product::bias(p)[channel + 8]);
   wait_for_inputs();
 
-  const u32 across = (RESULT_WIDTH + TILE_WIDTH - 1) / TILE_WIDTH,
-            down = (RESULT_HEIGHT + TILE_HEIGHT - 1) / TILE_HEIGHT;
+  const u32 across = (POOLED_WIDTH + TILE_WIDTH - 1) / TILE_WIDTH,
+            down = (POOLED_HEIGHT + TILE_HEIGHT - 1) / TILE_HEIGHT;
   const u32 patch = shared_address(shared_memory()) + ROW_BYTES;
   for (u32 index = blockIdx.x / COLUMN_TILES; index < IMAGES * down * across;
        index += gridDim.x / COLUMN_TILES) {
@@ -146,7 +142,7 @@ KERNEL(128, RESIDENT) {
     sync_block();
     // Windows that overlap share one row, which is kept for the next.
     constexpr int SHARED_ROWS = POOL_Y - POOL_STRIDE_Y;
-    const int rows = min(TILE_HEIGHT, RESULT_HEIGHT - y) * POOL_STRIDE_Y + SHARED_ROWS;
+    const int rows = min(TILE_HEIGHT, POOLED_HEIGHT - y) * POOL_STRIDE_Y + SHARED_ROWS;
     u32 most[PIXELS / 4] = {};
 #pragma unroll 1
     for (int row = 0; row < rows; row++) {

@@ -5,6 +5,8 @@
 
 FN u32 shared_at(int offset) { return shared_address(shared_memory()) + offset; }
 
+FN uint4 shared_vector(u32 address) { return *(const uint4 *)(shared_memory() + (address - shared_at(0))); }
+
 // A tile's rows hold WIDTH halves (16, 32 or 64) and are swizzled over their own length.
 template <int WIDTH> FN u32 swizzled(u32 address) { return address ^ (address >> 7 & (WIDTH / 8 - 1)) << 4; }
 
@@ -20,6 +22,10 @@ FN u64 plain_operand(u32 address) { return (address & 0x3FFFF) >> 4 | 8ull << 32
 
 FN float low_half(u32 pair) { return widen(f16{(u16)pair}); }
 FN float high_half(u32 pair) { return widen(f16{(u16)(pair >> 16)}); }
+
+FN uint4 max_eights(uint4 a, uint4 b) {
+  return make_uint4(max_pairs(a.x, b.x), max_pairs(a.y, b.y), max_pairs(a.z, b.z), max_pairs(a.w, b.w));
+}
 
 template <class T, int N> FN void pin(T (&values)[N]) {
 #pragma unroll

@@ -5,12 +5,14 @@ typedef struct Assembly {
   Arena *arena;
   Schedule schedule;
   Table buffers; /* by owner or packed constant */
+  bool backwards;
 } Assembly;
 
 void append_launches(Arena *arena, Steps *steps, const Candidate *candidate, const int *buffers,
-                     const int *kernels, const DeviceInfo *device) {
+                     const int *kernels, const DeviceInfo *device, bool *backwards) {
   for (int i = 0; i < candidate->recipe.launches.count; i++) {
-    Step step = candidate->recipe.launches.items[i]->step;
+    const Launch *launch = candidate->recipe.launches.items[i];
+    Step step = launch->step;
     step.kernel = kernels[i];
     step.overlaps = device->sm >= 90;
     step.arguments.capacity = step.arguments.count;
@@ -19,6 +21,8 @@ void append_launches(Arena *arena, Steps *steps, const Candidate *candidate, con
     EACH(argument, step.arguments)
       if (argument->kind == ARGUMENT_POINTER || argument->kind == ARGUMENT_TENSOR_MAP)
         argument->address.buffer = buffers[argument->address.buffer];
+    *backwards = launch->direction && !*backwards;
+    if (*backwards) step.arguments.items[launch->direction - 1].number = dim_of(1);
     PUSH(arena, *steps, step);
   }
 }
@@ -51,7 +55,7 @@ static int buffer_of(Assembly *assembly, const Memory *memory) {
   if (constant.data) {
     buffer.kind = BUFFER_CONSTANT;
     buffer.index =
-        number_of(&assembly->assembler->constants, &constant, sizeof constant, plan->constants.count);
+        number_of(&assembly->assembler->numbers, &constant, sizeof constant, plan->constants.count);
     if (buffer.index == plan->constants.count) PUSH(assembly->arena, plan->constants, constant);
   } else if (port >= 0) {
     buffer.kind = BUFFER_TENSOR;
@@ -78,13 +82,12 @@ static void add_chosen(Assembly *assembly, Steps *steps, const Place *place) {
     buffers[i] = buffer_of(assembly, &chosen->recipe.memories.items[i]);
   for (int i = 0; i < launch_count; i++) {
     Kernel *kernel = chosen->kernels[i];
-    if (!kernel->in_plan) {
-      PUSH(arena, plan->kernels, (PlanKernel){kernel->cubin, kernel->shared_bytes});
-      kernel->in_plan = plan->kernels.count;
-    }
-    kernels[i] = kernel->in_plan - 1;
+    kernels[i] = number_of(&assembly->assembler->numbers, &kernel, sizeof(Kernel *), plan->kernels.count);
+    if (kernels[i] < plan->kernels.count) continue;
+    PUSH(arena, plan->kernels, (PlanKernel){kernel->cubin, kernel->shared_bytes});
+    PUSH(arena, assembly->assembler->kernels, kernel);
   }
-  append_launches(arena, steps, chosen, buffers, kernels, place->site.device);
+  append_launches(arena, steps, chosen, buffers, kernels, place->site.device, &assembly->backwards);
 
   const Work work = site_work(&place->site, chosen->tactic.unit_count);
   for (int i = first; i < steps->count; i++) {
@@ -156,8 +159,8 @@ static void add_region(Assembly *assembly, Steps *steps, const Region *region) {
 }
 
 void assemble_schedule(Assembler *assembler, const Region *region, Range *ranges) {
-  Arena *arena = assembler->graph->arena;
-  Assembly assembly = {assembler, arena, {.ranges = ranges}, {.arena = arena}};
+  Arena *arena = assembler->arena;
+  Assembly assembly = {assembler, arena, {.ranges = ranges}, {.arena = arena}, false};
   add_region(&assembly, &assembly.schedule.steps, region);
   steps_chain(arena, &assembly.schedule.steps);
   schedule_place_buffers(arena, &assembly.schedule);

@@ -118,24 +118,29 @@ static double *times_to_end(const Region *region) {
   return rest;
 }
 
-/* Compiling is most of a build. A candidate goes if the best cover through it is far behind the best of all.
- */
-static void drop_hopeless(Region *region) {
+void region_weigh(Region *region) {
   if (!region->count) return;
   const double *rest = times_to_end(region);
   double *reach = NEW(region->places->site.arena, double, region->count + 1);
   for (int i = 1; i <= region->count; i++) reach[i] = INFINITY;
   for (int i = 0; i < region->count; i++) {
-    Place *place = &region->places[i];
-    if (!place->reference) reach[i + 1] = reach[i];
-    int kept = 0;
-    EACH(at, place->candidates) {
-      const double seconds = (*at)->seconds;
+    if (!region->places[i].reference) reach[i + 1] = reach[i];
+    EACH(at, region->places[i].candidates) {
       const int end = i + (*at)->tactic.unit_count;
-      reach[end] = fmin(reach[end], reach[i] + seconds);
-      if (reach[i] + seconds + rest[end] - rest[0] <= seconds * (1 - 1 / SHORTLIST_MARGIN))
-        place->candidates.items[kept++] = *at;
+      reach[end] = fmin(reach[end], reach[i] + (*at)->seconds);
+      (*at)->regret = reach[i] + (*at)->seconds + rest[end] - rest[0];
     }
+  }
+}
+
+/* Compiling is most of a build, so what could not win even if it were much faster than guessed is not tried.
+ */
+static void drop_hopeless(Region *region) {
+  region_weigh(region);
+  for (Place *place = region->places; place < region->places + region->count; place++) {
+    int kept = 0;
+    EACH(at, place->candidates)
+      if ((*at)->regret <= (*at)->seconds * (1 - 1 / SHORTLIST_MARGIN)) place->candidates.items[kept++] = *at;
     place->candidates.count = kept;
   }
 }
@@ -233,8 +238,9 @@ static void open_bodies(Search *search, Place *place, const Node *node) {
 
 /* ---- Choosing ---- */
 
-void region_choose(Region *region) {
+void region_choose(Kernels *kernels, Region *region) {
   if (!region->count) return;
+  for (int i = 0; i < region->count; i++) region->places[i].chosen = NULL;
   const double *rest = times_to_end(region);
   for (int i = 0; i < region->count;) {
     Place *place = &region->places[i];
@@ -244,6 +250,7 @@ void region_choose(Region *region) {
       const double total = (*candidate)->seconds + rest[i + (*candidate)->tactic.unit_count];
       if (total < least) least = total, place->chosen = *candidate;
     }
+    if (place->chosen) candidate_want(kernels, place->chosen);
     i += place->chosen ? place->chosen->tactic.unit_count : 1;
   }
 }

@@ -10,6 +10,7 @@ typedef struct Candidate {
   Kernel **kernels; /* for each launch */
   Hash key;         /* equal where two candidates do the same work in the same way */
   double seconds;   /* estimated until it is timed; infinite if it must not be used */
+  double regret;    /* how much slower the best cover with it is than the best of all */
 } Candidate;
 
 typedef struct Region Region;
@@ -43,8 +44,11 @@ typedef struct Search {
 
 Region *region_of_graph(Search *search, const Graph *graph);
 
-/* Sets `chosen` to the cheapest run of candidates that covers each unit once. */
-void region_choose(Region *region);
+/* Sets `chosen` to the cheapest run of candidates that covers each unit once, and asks for their kernels. */
+void region_choose(Kernels *kernels, Region *region);
+
+/* Sets the candidates' regrets. */
+void region_weigh(Region *region);
 
 void candidate_want(Kernels *kernels, const Candidate *candidate);
 

@@ -11,7 +11,6 @@ typedef struct Kernel {
   bool wanted;
   Bytes cubin;
   CUfunction function;
-  int in_plan; /* its index there, plus 1; 0 if it is in none */
 } Kernel;
 
 typedef struct Kernels {

@@ -2,6 +2,7 @@
 
 #include "builder/assembler.h"
 #include "builder/buckets.h"
+#include "builder/rehearsal.h"
 #include "builder/tuner.h"
 #include "passes/passes.h"
 #include "passes/transformer.h"
@@ -9,11 +10,8 @@
 static Region *choose_kernels(Search *search, const Graph *graph) {
   Region *whole = region_of_graph(search, graph);
   if (search->timed) tune(search, graph->dims);
-  EACH(region, search->regions) {
-    region_choose(*region);
-    for (const Place *place = (*region)->places; place < (*region)->places + (*region)->count; place++)
-      if (place->chosen) candidate_want(search->kernels, place->chosen);
-  }
+  if (search->timed && search->options->search == KILN_SEARCH_EXHAUSTIVE) rehearse(search, graph, whole);
+  EACH(region, search->regions) region_choose(search->kernels, *region);
   return whole;
 }
 
@@ -21,6 +19,7 @@ Plan *plan_graph(Graph *graph, const Signature *signature, const Gpu *gpu, Cache
                  const kiln_build_options *options) {
   Arena *arena = graph->arena;
   if (!options->reference) pass_prepare_transformers(graph);
+  if (options->precision == KILN_FP16 && gpu->info.sm == 90 && !options->reference) pass_split_joins(graph);
   if (options->precision == KILN_FP16) pass_narrow_precision(graph, KILN_FLOAT16);
   if (!options->reference) pass_respell_attention(graph);
   pass_assign_layouts(graph);
@@ -41,7 +40,7 @@ Plan *plan_graph(Graph *graph, const Signature *signature, const Gpu *gpu, Cache
   }
   kernels_compile(kernels);
 
-  Assembler assembler = {graph, plan, {.arena = arena}};
+  Assembler assembler = assembler_for(arena, graph, plan);
   for (int i = 0; i < buckets.count; i++) {
     bucket_enter(&buckets.items[i], graph->dims);
     if (regions[i]) assemble_schedule(&assembler, regions[i], buckets.items[i].ranges);

@@ -2,12 +2,9 @@
 #pragma once
 
 #include "builder/candidates.h"
+#include "builder/rig.h"
 
-/* A stream, events and memory, for one bucket. Asks for its own kernel, which must be compiled before use. */
-typedef struct Rig Rig;
-Rig *rig_create(Arena *arena, Kernels *kernels, const DimPool *dims);
-
-/* Draws inputs for `unit_count` units from a place, and runs their references. Ends the rig's last trial. */
+/* Draws inputs for `unit_count` units from a place, and runs their references. Resets the rig. */
 typedef struct Trial Trial;
 Trial *trial_begin(Rig *rig, const Place *place, int unit_count);
 

@@ -84,28 +84,28 @@ static void gather_wishes(Placer *placer, const Graph *graph) {
 
 /* ---- Placing backwards ---- */
 
-static bool is_transpose(const Node *node) {
-  if (node->op != OP_VIEW || node_input(node, 0)->shape.rank != node_output(node)->shape.rank) return false;
-  for (int axis = 0; axis < node_input(node, 0)->shape.rank; axis++) {
-    const ViewAxis *view = &node->view[axis];
-    if (view->axis == NO_AXIS || view->step != 1 || !dim_is(view->start, 0) ||
-        !dim_same(node_input(node, 0)->shape.dims[axis], node_output(node)->shape.dims[view->axis]))
-      return false;
-  }
-  return true;
-}
-
 /* A size that depends on data may not be known yet when the part is computed. */
 static bool can_place(const Value *part, const Value *whole) {
   return part->producer && !part->layout.owner && !node_body_count(part->producer) &&
          part->type == whole->type && !dim_depends_on_data(shape_elements(&whole->shape));
 }
 
+/* The last step of a convolution's channels being spread over pixels, which that kernel can do as it stores.
+ */
+static bool ends_shuffle(Placer *placer, const Node *node) {
+  const Node *transpose = node_input(node, 0)->producer;
+  if (node->op != OP_RESHAPE || !transpose || !node_is_transpose(transpose)) return false;
+  const Node *split = node_input(transpose, 0)->producer;
+  return split && split->op == OP_RESHAPE && wish_of(placer, node_input(split, 0))->from_conv &&
+         node_input(split, 0)->shape.rank == node_output(node)->shape.rank;
+}
+
 static void place_operand(Placer *placer, const Node *node) {
   Value *operand = node_input(node, 0), *result = node_output(node);
+  if (!result->layout.owner && ends_shuffle(placer, node)) own_as_wished(placer, result);
   if (!result->layout.owner || !can_place(operand, result) || value_only_user(operand) != node) return;
   Layout layout = result->layout;
-  if (is_transpose(node))
+  if (node_is_transpose(node))
     for (int axis = 0; axis < operand->shape.rank; axis++)
       layout.strides[axis] = result->layout.strides[node->view[axis].axis];
   else if (node->op != OP_RESHAPE ||
@@ -121,8 +121,8 @@ static void place_parts(Placer *placer, const Node *node) {
   if (dim_depends_on_data(shape_elements(&whole->shape))) return;
   int copies = 0;
   EACH(part, node->inputs)
-    copies +=
-        !can_place(*part, whole) || ((*part)->producer->op == OP_VIEW && !is_transpose((*part)->producer));
+    copies += !can_place(*part, whole) ||
+              ((*part)->producer->op == OP_VIEW && !node_is_transpose((*part)->producer));
   if (copies > 1) return;
   if (!whole->layout.owner) own_as_wished(placer, whole);
   wish_of(placer, whole)->placed = true;

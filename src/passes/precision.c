@@ -60,6 +60,20 @@ static bool is_tame(const Node *node) {
   }
 }
 
+/* A residual stream: a tensor that gains a whole layer's result. Attention scores are no such result. */
+static bool adds_layer(const Node *node, kiln_type type) {
+  if (!node_is_map(node, SCALAR_ADD) || !shape_same(&node_input(node, 0)->shape, &node_input(node, 1)->shape))
+    return false;
+  EACH(input, node->inputs) {
+    const Node *source = (*input)->producer;
+    while (source && source->op == OP_MAP && source->inputs.count == 2 &&
+           (node_input(source, 0)->data || node_input(source, 1)->data))
+      source = node_input(source, node_input(source, 0)->data != NULL)->producer;
+    if ((*input)->type == type && source && is_product(source) && node_input(source, 1)->data) return true;
+  }
+  return false;
+}
+
 static bool follows_narrow_operands(const Node *node, kiln_type type) {
   if (!is_tame(node)) return false;
   bool any = false;
@@ -90,7 +104,8 @@ static void narrow_values(Graph *graph, kiln_type type) {
   }
   EACH(at, graph->nodes) {
     Node *node = *at;
-    if (may_narrow(node_output(node)) && (is_product(node) || follows_narrow_operands(node, type)))
+    if (may_narrow(node_output(node)) &&
+        (is_product(node) || adds_layer(node, type) || follows_narrow_operands(node, type)))
       node_output(node)->type = type;
     for (int body = 0; body < node_body_count(node); body++) narrow_values(node->control.bodies[body], type);
   }

@@ -102,6 +102,12 @@ void launch_define_size(Launch *launch, const char *name, Dim size) {
   launch_define(launch, name, "%s", launch_size(launch, size));
 }
 
+void launch_define_direction(Launch *launch) {
+  add_field(launch, (Argument){.kind = ARGUMENT_INT32}, "int backwards");
+  launch->direction = launch->step.arguments.count;
+  launch_define(launch, "BACKWARDS", "p.backwards");
+}
+
 const char *launch_pointer(Launch *launch, Address address, kiln_type type, Access access) {
   Arena *arena = launch->recipe->arena;
   const char *qualified = arena_format(arena, "%s%s", access == WRITE ? "" : "const ", device_type(type));

@@ -51,6 +51,11 @@ static bool is_passed_only_on(const Site *site, const Chain *chain, int role) {
   return readers == 1;
 }
 
+static void take_shuffle(const Site *site, int first, Product *product) {
+  Product shuffled = *product;
+  if (product_take_shuffle(site, first, &shuffled) && shuffled.stores_eights) *product = shuffled;
+}
+
 static bool match_chain(const Site *site, const int *unit_counts, Chain *chain) {
   *chain = (Chain){0};
   const Product *last = NULL;
@@ -63,7 +68,8 @@ static bool match_chain(const Site *site, const int *unit_counts, Chain *chain) 
     if (role == WIDE ? product->columns % 64 != 0
                      : product->columns % 32 != 0 || product->columns > MOST_TILE_COLUMNS)
       return false;
-    chain->unit_count += unit_counts[role];
+    if (role == WIDE && !unit_counts[TAIL]) take_shuffle(site, chain->unit_count, product);
+    chain->unit_count += product->unit_count;
     last = product;
   }
   return (!has(chain, HEAD) || is_passed_only_on(site, chain, HEAD)) &&
@@ -73,7 +79,7 @@ static bool match_chain(const Site *site, const int *unit_counts, Chain *chain) 
 static int registers(const Chain *chain) {
   const int for_head = columns(chain, HEAD) / 2 + 32;
   const int for_wide = depth(chain, WIDE) / 4 + 48 + columns(chain, TAIL) / 2;
-  return (int)max_of(for_head, for_wide) + (has(chain, HEAD) ? 28 : 24);
+  return (int)max_of(for_head, for_wide) + 28;
 }
 
 static int stage_bytes(const Choice *c) {
@@ -156,6 +162,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"STAGES", c->stages},
                               {"STAGE_BYTES", stage_bytes(c)}};
   launch_settings(launch, settings, COUNT_OF(settings));
+  launch_define_direction(launch);
   for (int role = HEAD; role < ROLES; role++) {
     const Product *product = &chain->products[role];
     if (!has(chain, role)) {
@@ -165,7 +172,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
     const bool is_first = role == HEAD || (role == WIDE && !has(chain, HEAD));
     product_describe(launch, site, chain->unit_count, product, names[role],
                      (Transport){is_first ? rows : 0, rows, .strip_width = product->columns % 64 ? 32 : 64,
-                                 .unstored = site_keeps(site, chain->unit_count, product->result)});
+                                 .unstored = site_keeps(site, chain->unit_count, product->stored)});
   }
   const int64_t room = (int64_t)site->device->multiprocessors * c->resident;
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));

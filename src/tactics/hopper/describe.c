@@ -99,43 +99,74 @@ static void describe_matrix(Launch *launch, const char *name, const Product *pro
               name, pointer, launch_size(launch, pitch));
 }
 
-static void describe_epilogue(Launch *launch, const Site *site, int unit_count, const Product *product,
-                              bool stores_elements) {
-  const Shape *shape = &product->result->shape;
+/* Where generated functions are in the result, by their parameters. */
+typedef struct Position {
+  const char *parameters;
+  Dim in_result[MAX_RANK], in_stored[MAX_RANK];
+} Position;
+
+static Position position_of(const Product *product, bool by_pixel) {
+  static const char *const pixel_names[] = {"image", "", "y", "x"};
+  const Shape *shape = &product->result->shape, *stored = &product->stored->shape;
+  const int added = stored->rank - shape->rank, columns = product->column_axis;
   DimPool *dims = product->result->graph->dims;
-  Dim index[MAX_RANK], row = dim_index(dims, "row", product->rows);
+  Position at = {.parameters = by_pixel ? "int image, int y, int x, int column" : "int row, int column"};
+  Dim row = dim_index(dims, "row", product->rows), column = dim_index(dims, "column", shape->dims[columns]);
+  at.in_result[columns] = column;
   for (int axis = shape->rank - 1; axis >= 0; axis--) {
-    if (axis == product->column_axis) {
-      index[axis] = dim_index(dims, "column", shape->dims[axis]);
-      continue;
-    }
-    index[axis] = dim_mod(row, shape->dims[axis]);
+    if (axis == columns) continue;
+    at.in_result[axis] =
+        by_pixel ? dim_index(dims, pixel_names[axis], shape->dims[axis]) : dim_mod(row, shape->dims[axis]);
+    at.in_stored[axis < columns ? axis : axis + added] = at.in_result[axis];
     row = dim_div(row, shape->dims[axis]);
   }
-  Formula *formula = formula_create(launch, site, unit_count);
+  for (int axis = columns + added; axis >= columns; axis--) {
+    at.in_stored[axis] = dim_mod(column, stored->dims[axis]);
+    column = dim_div(column, stored->dims[axis]);
+  }
+  return at;
+}
+
+static void describe_finish(Launch *launch, Formula *formula, const Product *product, const Position *at) {
   formula_bind(formula, product->sum, "sum");
   if (product->residual) formula_bind(formula, product->residual, "residual");
-  const char *value = formula_value(formula, product->result, index), *statements = formula_take(formula);
+  const char *value = formula_value(formula, product->result, at->in_result),
+             *statements = formula_take(formula);
   text_format(&launch->code,
-              "  FN float finish(const Params &p, float sum, float residual, int row, int column) {\n%s"
-              "  return %s;\n  }\n",
-              statements, value);
-  if (!stores_elements) return;
-  formula_store(formula, product->result, index, "value");
-  statements = formula_take(formula);
-  text_format(&launch->code, "  FN void store(const Params &p, float value, int row, int column) {\n%s  }\n",
+              "  FN float finish(const Params &p, float sum, float residual, %s) {\n%s  return %s;\n  }\n",
+              at->parameters, statements, value);
+}
+
+static void describe_store(Launch *launch, Formula *formula, const Product *product, const Position *at) {
+  formula_store(formula, product->stored, at->in_stored, "value");
+  const char *statements = formula_take(formula);
+  text_format(&launch->code, "  FN void store(const Params &p, float value, %s) {\n%s  }\n", at->parameters,
               statements);
+}
+
+static void describe_spread_result(Launch *launch, Formula *formula, const Product *product,
+                                   const Position *at) {
+  const Value *stored = product->stored;
+  Dim offset = dim_of(0);
+  for (int axis = 0; axis < stored->shape.rank; axis++)
+    offset = dim_add(offset, dim_mul(at->in_stored[axis], stored->layout.strides[axis]));
+  const char *pointer = launch_pointer(launch, recipe_value(launch->recipe, stored), KILN_FLOAT16, WRITE);
+  const char *text = formula_integer(formula, offset), *statements = formula_take(formula);
+  text_format(&launch->code, "  FN f16 *result(const Params &p, %s) {\n%s  return %s + %s;\n  }\n",
+              at->parameters, statements, pointer, text);
 }
 
 void product_describe(Launch *launch, const Site *site, int unit_count, const Product *product,
                       const char *name, Transport transport) {
-  const bool stores_pairs = product->result_is_matrix && product->columns % 2 == 0;
-  const bool stores_elements = !transport.unstored && !transport.strip_width && !stores_pairs;
+  const bool stores_strips = !transport.unstored && transport.strip_width && product->result_is_matrix;
+  const bool stores_pairs = !transport.by_pixel && (product->stores_eights ||
+                                                    (product->result_is_matrix && product->columns % 2 == 0));
   text_format(&launch->code,
               "struct %s {\n  static constexpr int COLUMNS = %" PRId64 ", WEIGHT_ROWS = %" PRId64
-              ", DEPTH = %d, STEPS = %d,\n    HAS_RESIDUAL = %d, STORES_PAIRS = %d, IS_STORED = %d;\n",
+              ", DEPTH = %d, STEPS = %d,\n    HAS_RESIDUAL = %d, IS_STORED = %d, STORES_STRIPS = %d, "
+              "STORES_PAIRS = %d;\n",
               name, product->columns, product_weight_rows(product), product->depth, product->steps,
-              product->residual != NULL, stores_pairs, !transport.unstored);
+              product->residual != NULL, !transport.unstored, stores_strips, stores_pairs);
   describe_size(launch, "rows", product->rows);
   describe_size(launch, "width", product->size[X]);
   describe_size(launch, "height", product->size[Y]);
@@ -151,8 +182,17 @@ void product_describe(Launch *launch, const Site *site, int unit_count, const Pr
   describe_constant(launch, "bias", product_pack_bias(launch->recipe, product), KILN_FLOAT32);
   if (product->residual)
     describe_matrix(launch, "residual", product, product->residual, product->residual_pitch, transport, READ);
-  if (!transport.unstored && !stores_elements)
-    describe_matrix(launch, "result", product, product->result, product->result_pitch, transport, WRITE);
-  describe_epilogue(launch, site, unit_count, product, stores_elements);
+
+  Formula *formula = formula_create(launch, site, unit_count);
+  const Position at = position_of(product, transport.by_pixel);
+  describe_finish(launch, formula, product, &at);
+  if (!transport.unstored) {
+    if (!stores_strips && !stores_pairs)
+      describe_store(launch, formula, product, &at);
+    else if (!product->result_is_matrix)
+      describe_spread_result(launch, formula, product, &at);
+    else
+      describe_matrix(launch, "result", product, product->result, product->result_pitch, transport, WRITE);
+  }
   text_format(&launch->code, "};\n");
 }

@@ -2,16 +2,19 @@
 #include "base/integer.h"
 #include "ir/layout.h"
 #include "tactics/hopper/families.h"
-#include "tactics/hopper/product.h"
+#include "tactics/hopper/pool.h"
 
 enum { BARRIER_BYTES = 1024, MOST_STAGES = 32, MOST_TAPS = 49, MOST_REACH = 16 };
 
 typedef struct Choice {
   const Product *product;
+  const Pool *pool; /* or NULL */
   int height, parts, strip_groups, column_groups, resident;
   int patches, stages;
   bool kept;
 } Choice;
+
+static int unit_count(const Choice *c) { return c->product->unit_count + (c->pool != NULL); }
 
 static int patch_bytes(const Choice *c) {
   return (int)round_up((int64_t)(8 + product_reach(c->product->inputs, X)) *
@@ -57,8 +60,8 @@ static double estimate(const Choice *c, const Site *site) {
   const double products = c->strip_groups * c->parts * c->column_groups * c->product->steps;
   const double multiplying =
       multiplying_seconds(site, products * 128 * c->product->depth * fmax(0.95 * pixels, 32 + 0.44 * pixels));
-  const double finishing = 0.38e-6 + c->parts * pixels * 1.5e-9;
-  return kernel_seconds(site, 1, in_turn * (multiplying + finishing / together));
+  const double finishing = 0.38e-6 + c->parts * pixels * (c->product->result_is_matrix ? 1.5e-9 : 8e-9);
+  return kernel_seconds(site, unit_count(c), in_turn * (multiplying + finishing / together));
 }
 
 static void offer(const Site *site, Choice choice, Tactics *tactics) {
@@ -67,7 +70,7 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
                                   choice.height, choice.strip_groups, choice.column_groups, choice.stages,
                                   choice.kept ? " kept" : "", choice.resident);
   PUSH(site->arena, *tactics,
-       (Tactic){.unit_count = 1,
+       (Tactic){.unit_count = unit_count(&choice),
                 .name = name,
                 .estimate = estimate(&choice, site),
                 .choice = arena_copy(site->arena, &choice, sizeof choice)});
@@ -78,17 +81,14 @@ static bool suits(const Product *product) {
   const int taps = input->taps[X] * input->taps[Y];
   return input->node->op == OP_CONV && input->node->window.rank == 2 && taps > 1 && taps <= MOST_TAPS &&
          input->stride[X] == 1 && input->stride[Y] == 1 && product_reach(input, X) <= MOST_REACH &&
-         product_reach(input, Y) <= MOST_REACH && layout_has_aligned_rows(input->x, 1) &&
-         product->result_is_matrix;
+         product_reach(input, Y) <= MOST_REACH && layout_has_aligned_rows(input->x, 1);
 }
 
-static void propose(const Site *site, Tactics *tactics) {
+static void offer_all(const Site *site, const Product *found, const Pool *pool, Tactics *tactics) {
   static const struct {
     int strip_groups, column_groups, resident;
   } blocks[] = {{1, 1, 2}, {2, 1, 1}, {1, 2, 1}};
-  Product found;
-  if (!product_match(site, 0, 1, &found) || !suits(&found)) return;
-  const Product *product = arena_copy(site->arena, &found, sizeof found);
+  const Product *product = arena_copy(site->arena, found, sizeof *found);
   const int64_t image_height = max_of(dim_optimum(product->size[Y]), 1);
   for (int most = 32, last = 0; most >= 8; most -= most > 16 ? 4 : 8) {
     const int height = (int)round_up(ceil_div(image_height, ceil_div(image_height, most)), 2);
@@ -96,11 +96,31 @@ static void propose(const Site *site, Tactics *tactics) {
       for (int i = 0; i < COUNT_OF(blocks); i++)
         if (blocks[i].column_groups == 1 || product->columns > 64)
           offer(site,
-                (Choice){product, height, parts, blocks[i].strip_groups, blocks[i].column_groups,
+                (Choice){product, pool, height, parts, blocks[i].strip_groups, blocks[i].column_groups,
                          .resident = blocks[i].resident},
                 tactics);
     last = height;
   }
+}
+
+/* Whole windows of 2 by 2 never cross a strip's edge. */
+static bool pools_in_strips(const Product *product, const Pool *pool) {
+  for (int direction = X; direction <= Y; direction++)
+    if (pool->size[direction] != 2 || pool->stride[direction] != 2 || pool->pad[direction] ||
+        dim_range(dim_sub(dim_times(image_size(pool->result, direction), 2), product->size[direction])).max >
+            0)
+      return false;
+  return product->result_is_matrix;
+}
+
+static void propose(const Site *site, Tactics *tactics) {
+  Product product;
+  Pool pool;
+  if (!product_match(site, 0, 1, &product) || !suits(&product)) return;
+  offer_all(site, &product, NULL, tactics);
+  if (pool_match(site, 1, &product, &pool) && pools_in_strips(&product, &pool))
+    offer_all(site, &product, arena_copy(site->arena, &pool, sizeof pool), tactics);
+  if (product_take_shuffle(site, 0, &product)) offer_all(site, &product, NULL, tactics);
 }
 
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
@@ -116,9 +136,14 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"STAGES", c->stages},
                               {"KEPT", c->kept}};
   launch_settings(launch, settings, COUNT_OF(settings));
+  launch_define_direction(launch);
   launch_define_size(launch, "IMAGES", product->result->shape.dims[0]);
-  product_describe(launch, site, 1, product, "Product",
-                   (Transport){.strip_width = 64, .strip_height = c->height});
+  product_describe(launch, site, tactic->unit_count, product, "Product",
+                   (Transport){.strip_width = 64,
+                               .strip_height = c->height,
+                               .by_pixel = true,
+                               .unstored = site_keeps(site, tactic->unit_count, product->stored)});
+  if (c->pool) pool_describe(launch, c->pool);
   /* A multiple of the column tiles, so that a block stays with its weights. */
   const int64_t room =
       max_of((int64_t)site->device->multiprocessors * c->resident / column_tiles(c), 1) * column_tiles(c);

@@ -127,10 +127,34 @@ bool product_match(const Site *whole, int first, int unit_count, Product *produc
         product->inputs[0].node->op == OP_CONV ? image_size(result, direction) : dim_of(1);
   product->result_is_matrix =
       result->type == KILN_FLOAT16 && layout_is_matrix(result, product->column_axis, &product->result_pitch);
+  product->stored = result;
+  product->stores_eights = product->result_is_matrix && product->columns % 8 == 0;
   find_residual(&site, product);
   cut_depth(product);
   return type_computed_in(result->type) == KILN_FLOAT32 && product->columns > 0 &&
          product->columns < 1 << 24 && dim_range(product->rows).max < INT32_MAX - 1024;
+}
+
+bool product_take_shuffle(const Site *site, int first, Product *product) {
+  if (first + product->unit_count == site->unit_count) return false;
+  const Unit *unit = &site->units[first + product->unit_count];
+  const Node *node = unit->nodes.items[0];
+  if (unit->nodes.count != 1 || node->op != OP_RESHAPE || value_only_user(product->result) != node)
+    return false;
+  const Value *stored = node_output(node);
+  const Shape *from = &product->result->shape, *to = &stored->shape;
+  const int added = to->rank - from->rank, innermost = product->column_axis + added;
+  if (added < 1) return false;
+  for (int axis = 0; axis < from->rank; axis++)
+    if (axis != product->column_axis &&
+        !dim_same(from->dims[axis], to->dims[axis < product->column_axis ? axis : axis + added]))
+      return false;
+  product->unit_count++;
+  product->stored = stored;
+  product->result_is_matrix = false;
+  product->stores_eights = stored->type == KILN_FLOAT16 && dim_divisible(to->dims[innermost], 8) &&
+                           layout_has_aligned_rows(stored, innermost);
+  return true;
 }
 
 /* An im2col map of a 4-D tensor has 8 bits for each corner and tap offset, and strides up to 8. */

@@ -32,13 +32,18 @@ typedef struct Product {
   const Value *sum;            /* the products plus the biases */
   const Value *residual;       /* an FP16 matrix that the epilogue reads, or NULL */
   const Value *result;
-  bool result_is_matrix; /* and FP16 */
+  const Value *stored;   /* the result, or the same with its columns split over several axes */
+  bool result_is_matrix; /* it is stored as an FP16 matrix */
+  bool stores_eights;    /* every 8 columns are stored as 16 aligned bytes of FP16 */
   Dim residual_pitch, result_pitch;
 } Product;
 
 /* Whether the `unit_count` (1 or 2) units from the site's unit `first` are one product with constant weights,
  * on a card with Hopper's tensor cores. It says nothing about how x can be fetched. */
 bool product_match(const Site *site, int first, int unit_count, Product *product);
+
+/* Takes in the unit after the product too, if that only spreads the columns out, as a pixel shuffle does. */
+bool product_take_shuffle(const Site *site, int first, Product *product);
 
 /* Whether tensor maps can fetch every input. */
 bool product_is_fetchable(const Product *product);
@@ -76,6 +81,7 @@ typedef struct Transport {
   int fetched_rows, second_rows; /* in one tensor copy of each input; 0 if the kernel gets it by itself */
   int strip_width;  /* columns in one tensor copy of the result and residual; 0 for plain loads and stores */
   int strip_height; /* if not 0, strips are 8 pixels by this many, and the input comes in patches for them */
+  bool by_pixel;    /* positions are (image, y, x), not rows */
   bool unstored;    /* the result stays on the chip */
   bool own_weights; /* the kernel packs them by itself */
 } Transport;

@@ -91,7 +91,8 @@ static void offer_small_tiles(const Site *site, const Product *product, Tactics 
         Choice choice = {product, 64 * groups, columns, groups, 2, split, 1, .one_tile = true};
         const int64_t blocks = dim_optimum(block_count(&choice, site->device));
         if (split > 1 && product->steps < 2 * split) break;
-        if (blocks > 2 * (int64_t)site->device->multiprocessors && (split > 1 || product->result_is_matrix))
+        if (blocks > 2 * (int64_t)site->device->multiprocessors &&
+            (split > 1 || product->result_is_matrix || product->stores_eights))
           break;
         offer(site, choice, tactics);
       }
@@ -113,13 +114,18 @@ static void offer_walking_tiles(const Site *site, const Product *product, Tactic
     }
 }
 
+static void offer_all(const Site *site, const Product *found, Tactics *tactics) {
+  const Product *product = arena_copy(site->arena, found, sizeof *found);
+  offer_small_tiles(site, product, tactics);
+  if (product->result_is_matrix || product->stores_eights) offer_walking_tiles(site, product, tactics);
+}
+
 static void propose(const Site *site, Tactics *tactics) {
   for (int unit_count = 1; unit_count <= 2; unit_count++) {
-    Product found;
-    if (!product_match(site, 0, unit_count, &found) || !product_is_fetchable(&found)) continue;
-    const Product *product = arena_copy(site->arena, &found, sizeof found);
-    offer_small_tiles(site, product, tactics);
-    if (product->result_is_matrix) offer_walking_tiles(site, product, tactics);
+    Product product;
+    if (!product_match(site, 0, unit_count, &product) || !product_is_fetchable(&product)) continue;
+    offer_all(site, &product, tactics);
+    if (product_take_shuffle(site, 0, &product)) offer_all(site, &product, tactics);
   }
 }
 
@@ -138,6 +144,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"STRIP_WIDTH", c->strip_width},
                               {"RESULT_BYTES", c->result_bytes}};
   launch_settings(launch, settings, COUNT_OF(settings));
+  launch_define_direction(launch);
   product_describe(launch, site, tactic->unit_count, c->product, "Product",
                    (Transport){c->rows, c->rows, .strip_width = c->strip_width});
   launch->step.grid[0] = block_count(c, site->device);

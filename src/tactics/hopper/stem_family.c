@@ -4,7 +4,7 @@
 #include "ir/layout.h"
 #include "tactics/formula.h"
 #include "tactics/hopper/families.h"
-#include "tactics/hopper/product.h"
+#include "tactics/hopper/pool.h"
 
 #include <math.h>
 
@@ -14,8 +14,7 @@ enum { MOST_STEPS = 16, MOST_PLANES = 2 };
 typedef struct Stem {
   Product product;
   int unit_count;
-  const Value *result;
-  int pool[2], pool_stride[2], pool_pad[2];
+  Pool pool;
   int planes, reach, steps;
 } Stem;
 
@@ -26,35 +25,9 @@ typedef struct Choice {
   int resident;
 } Choice;
 
-static bool match_pool(const Site *site, Stem *stem) {
-  if (stem->unit_count == site->unit_count) return false;
-  const Unit *unit = &site->units[stem->unit_count];
-  const Node *node = unit->nodes.items[0];
-  if (unit->nodes.count != 1 || node->op != OP_WINDOW || node->window.combiner != COMBINE_MAX ||
-      node->window.rank != 2 || value_only_user(stem->result) != node)
-    return false;
-  stem->result = node_output(node);
-  stem->unit_count++;
-  for (int direction = X; direction <= Y; direction++) {
-    const int axis = 1 - direction;
-    const Dim size = node->window.size[axis], pad = node->window.pad_before[axis];
-    const int64_t stride = node->window.stride[axis], overlap = size.offset - stride;
-    if (!dim_is_constant(size) || !dim_is_constant(pad) || node->window.dilation[axis] != 1 ||
-        size.offset > 4 || overlap < 0 || overlap > 1 || pad.offset < 0 || pad.offset >= size.offset)
-      return false;
-    /* The kernel needs a tap inside in every window. */
-    const Dim last = dim_sub(dim_times(dim_plus(image_size(stem->result, direction), -1), stride), pad);
-    if (dim_range(dim_sub(last, stem->product.size[direction])).max >= 0) return false;
-    stem->pool[direction] = (int)size.offset;
-    stem->pool_stride[direction] = (int)stride;
-    stem->pool_pad[direction] = (int)pad.offset;
-  }
-  return true;
-}
-
 /* `converts`: whether the first unit makes the convolution's input, element by element. */
 static bool match_stem(const Site *site, bool converts, Stem *stem) {
-  *stem = (Stem){.unit_count = converts + 1, .pool = {1, 1}, .pool_stride = {1, 1}};
+  *stem = (Stem){.unit_count = converts + 1};
   const ProductInput *input = &stem->product.inputs[0];
   if (!product_match(site, converts, 1, &stem->product) || input->node->op != OP_CONV ||
       input->node->window.rank != 2 || input->dilation[X] != 1 || input->dilation[Y] != 1 ||
@@ -65,7 +38,7 @@ static bool match_stem(const Site *site, bool converts, Stem *stem) {
                    value_only_user(input->x) != input->node))
     return false;
   stem->product.residual = NULL; /* the epilogue loads it like any operand */
-  stem->result = stem->product.result;
+  stem->pool = (Pool){stem->product.result, {1, 1}, {1, 1}, {0, 0}};
   stem->planes = (int)ceil_div(input->stride[X] * input->channels, 8);
   stem->reach = (int)ceil_div(input->taps[X], input->stride[X]);
   stem->steps = (int)ceil_div((int64_t)input->taps[Y] * stem->planes * stem->reach, 2);
@@ -73,7 +46,7 @@ static bool match_stem(const Site *site, bool converts, Stem *stem) {
 }
 
 static int convolution_rows(const Choice *c) {
-  return (c->tile[Y] - 1) * c->stem->pool_stride[Y] + c->stem->pool[Y];
+  return (c->tile[Y] - 1) * c->stem->pool.stride[Y] + c->stem->pool.size[Y];
 }
 
 static int patch_cells(const Choice *c) {
@@ -85,9 +58,10 @@ static int patch_cells(const Choice *c) {
 static int shared_bytes(const Choice *c) { return 128 * c->pixels + 16 * patch_cells(c); }
 
 static Dim tile_count(const Choice *c) {
-  Dim count = c->stem->result->shape.dims[0];
+  Dim count = c->stem->pool.result->shape.dims[0];
   for (int direction = X; direction <= Y; direction++)
-    count = dim_mul(count, dim_ceil_div(image_size(c->stem->result, direction), dim_of(c->tile[direction])));
+    count =
+        dim_mul(count, dim_ceil_div(image_size(c->stem->pool.result, direction), dim_of(c->tile[direction])));
   return count;
 }
 
@@ -102,14 +76,14 @@ static double estimate(const Choice *c, const Site *site) {
 }
 
 static void offer(const Site *site, const Stem *found, Tactics *tactics) {
-  if (found->result->type != KILN_FLOAT16 || !layout_has_aligned_rows(found->result, 1)) return;
+  if (found->pool.result->type != KILN_FLOAT16 || !layout_has_aligned_rows(found->pool.result, 1)) return;
   const Stem *stem = arena_copy(site->arena, found, sizeof *found);
-  const int64_t width = max_of(dim_optimum(image_size(stem->result, X)), 1);
+  const int64_t width = max_of(dim_optimum(image_size(stem->pool.result, X)), 1);
   for (int pixels = 32; pixels <= 128; pixels *= 2)
     for (int height = 1; height <= 8; height *= 2) {
-      const int64_t across = ceil_div(width, (pixels - stem->pool[X]) / stem->pool_stride[X] + 1);
+      const int64_t across = ceil_div(width, (pixels - stem->pool.size[X]) / stem->pool.stride[X] + 1);
       Choice choice = {stem, 0, {(int)ceil_div(width, across), height}, 0};
-      choice.pixels = (int)round_up((choice.tile[X] - 1) * stem->pool_stride[X] + stem->pool[X], 16);
+      choice.pixels = (int)round_up((choice.tile[X] - 1) * stem->pool.stride[X] + stem->pool.size[X], 16);
       if (pixels > 32 && choice.pixels <= pixels / 2) continue;
       const int registers = 4 * stem->steps + choice.pixels * 3 / 4 + 50;
       choice.resident = (int)min_of(min_of(512 / registers, 5),
@@ -129,7 +103,10 @@ static void propose(const Site *site, Tactics *tactics) {
     Stem stem;
     if (!match_stem(site, converts, &stem)) continue;
     offer(site, &stem, tactics);
-    if (match_pool(site, &stem)) offer(site, &stem, tactics);
+    if (!value_only_user(stem.product.result) ||
+        !pool_match(site, stem.unit_count++, &stem.product, &stem.pool))
+      continue;
+    offer(site, &stem, tactics);
   }
 }
 
@@ -172,37 +149,26 @@ static void describe_input(Launch *launch, const Site *site, const Stem *stem) {
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const Choice *c = tactic->choice;
   const Stem *stem = c->stem;
-  const Value *result = stem->result;
   const int64_t column_tiles = ceil_div(stem->product.columns, 64);
   Launch *launch = recipe_launch(recipe, "hopper/stem.cu");
-  const Setting settings[] = {{"CHANNELS", (int)stem->product.inputs[0].channels},
-                              {"PLANES", stem->planes},
-                              {"PIXELS", c->pixels},
-                              {"TILE_WIDTH", c->tile[X]},
-                              {"TILE_HEIGHT", c->tile[Y]},
-                              {"RESIDENT", c->resident},
-                              {"POOL_X", stem->pool[X]},
-                              {"POOL_Y", stem->pool[Y]},
-                              {"POOL_STRIDE_X", stem->pool_stride[X]},
-                              {"POOL_STRIDE_Y", stem->pool_stride[Y]},
-                              {"POOL_PAD_X", stem->pool_pad[X]},
-                              {"POOL_PAD_Y", stem->pool_pad[Y]}};
+  const Setting settings[] = {
+      {"CHANNELS", (int)stem->product.inputs[0].channels},
+      {"PLANES", stem->planes},
+      {"PIXELS", c->pixels},
+      {"TILE_WIDTH", c->tile[X]},
+      {"TILE_HEIGHT", c->tile[Y]},
+      {"RESIDENT", c->resident},
+  };
   launch_settings(launch, settings, COUNT_OF(settings));
   product_describe(launch, site, stem->unit_count, &stem->product, "Product",
-                   (Transport){.unstored = true, .own_weights = true});
+                   (Transport){.unstored = true, .by_pixel = true, .own_weights = true});
   describe_input(launch, site, stem);
 
   const Hash key =
       hash_integer(product_weights_key(&stem->product, "stem"), stem->product.inputs[0].stride[X]);
   const Address weights = recipe_packed(recipe, key, column_tiles * stem->steps * 2048, fill_weights, stem);
   launch_define(launch, "WEIGHTS", "%s", launch_pointer(launch, weights, KILN_FLOAT16, READ));
-  launch_define(launch, "RESULT", "%s",
-                launch_pointer(launch, recipe_value(recipe, result), KILN_FLOAT16, WRITE));
-  launch_define_size(launch, "RESULT_HEIGHT", result->shape.dims[2]);
-  launch_define_size(launch, "RESULT_WIDTH", result->shape.dims[3]);
-  launch_define_size(launch, "RESULT_STRIDE_IMAGE", result->layout.strides[0]);
-  launch_define_size(launch, "RESULT_STRIDE_Y", result->layout.strides[2]);
-  launch_define_size(launch, "RESULT_STRIDE_X", result->layout.strides[3]);
+  pool_describe(launch, &stem->pool);
 
   const int64_t room = max_of((int64_t)site->device->multiprocessors * c->resident / column_tiles, 1);
   launch->step.grid[0] = dim_times(dim_min(tile_count(c), dim_of(room)), column_tiles);

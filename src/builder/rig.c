@@ -1,0 +1,100 @@
+#include "builder/rig.h"
+
+#include "base/integer.h"
+
+enum { NOISE_THREADS = 256 };
+
+/* As in kernels/tuning/noise.cu. */
+typedef struct NoiseParams {
+  CUdeviceptr data, expected, verdict;
+  int64_t count, width, pitch;
+  int element_bytes;
+  uint32_t seed;
+} NoiseParams;
+
+typedef struct Verdict {
+  float error, largest;
+} Verdict;
+
+Rig *rig_create(Arena *arena, Kernels *kernels, const DimPool *dims) {
+  const Gpu *gpu = kernels->gpu;
+  Rig *rig = NEW(arena, Rig, 1);
+  *rig = (Rig){.arena = arena,
+               .kernels = kernels,
+               .dims = dims,
+               .noise = kernels_find(kernels, "#include \"tuning/noise.cu\"\n", 0),
+               .stream = gpu_stream(arena, gpu),
+               .start = gpu_event(arena, gpu, true),
+               .end = gpu_event(arena, gpu, true),
+               .sweep = gpu_alloc(arena, gpu, 2 * (size_t)gpu->info.l2_bytes),
+               .verdict = gpu_alloc(arena, gpu, sizeof(Verdict))};
+  kernels_want(kernels, rig->noise);
+  return rig;
+}
+
+void rig_reset(Rig *rig) {
+  CU(cuStreamSynchronize(rig->stream));
+  arena_destroy(rig->round);
+  rig->round = arena_create(rig->arena);
+  EACH(slab, rig->slabs) slab->used = 0;
+}
+
+CUdeviceptr rig_take(Rig *rig, int64_t bytes) {
+  bytes = round_up(max_of(bytes, 1), BUFFER_ALIGNMENT);
+  EACH(slab, rig->slabs)
+    if (slab->used + bytes <= slab->bytes) return slab->start + (CUdeviceptr)((slab->used += bytes) - bytes);
+  const int64_t size = max_of(bytes, rig->kernels->gpu->info.l2_bytes);
+  PUSH(rig->arena, rig->slabs, (Slab){gpu_alloc(rig->arena, rig->kernels->gpu, (size_t)size), size, bytes});
+  return rig->slabs.items[rig->slabs.count - 1].start;
+}
+
+CUdeviceptr rig_upload(Rig *rig, Bytes constant) {
+  const CUdeviceptr copy = rig_take(rig, (int64_t)constant.size);
+  CU(cuMemcpyAsync(copy, (CUdeviceptr)constant.data, constant.size, rig->stream));
+  return copy;
+}
+
+/* Fills `data` or, given `expected`, compares the two. */
+static void run_noise(Rig *rig, const Noise *noise, CUdeviceptr data, CUdeviceptr expected) {
+  const int element_bytes = noise->type == KILN_FLOAT32 ? 4 : noise->type == KILN_FLOAT16 ? 2 : 1;
+  NoiseParams params = {data,         expected,     rig->verdict,  noise->bytes / element_bytes,
+                        noise->width, noise->pitch, element_bytes, noise->seed};
+  const int64_t blocks = min_of(ceil_div(params.count + 1, 16 * (int64_t)NOISE_THREADS),
+                                8 * (int64_t)rig->kernels->gpu->info.multiprocessors);
+  const CUlaunchConfig config = {(unsigned)blocks, 1, 1, NOISE_THREADS, 1, 1, .hStream = rig->stream};
+  CU(cuLaunchKernelEx(&config, kernels_function(rig->kernels, rig->noise), (void *[]){&params}, NULL));
+}
+
+void rig_fill(Rig *rig, CUdeviceptr data, const Noise *noise) { run_noise(rig, noise, data, 0); }
+
+bool rig_agree(Rig *rig, CUdeviceptr data, CUdeviceptr expected, const Noise *noise, double tolerance) {
+  Verdict verdict;
+  CU(cuMemsetD8Async(rig->verdict, 0, sizeof verdict, rig->stream));
+  run_noise(rig, noise, data, expected);
+  CU(cuMemcpyAsync((CUdeviceptr)&verdict, rig->verdict, sizeof verdict, rig->stream));
+  CU(cuStreamSynchronize(rig->stream));
+  return verdict.error <= tolerance * verdict.largest;
+}
+
+Runs rig_prepare(Rig *rig, Arena *arena, const Steps *steps, const CUfunction *functions,
+                 CUdeviceptr *addresses) {
+  return (Runs){launcher_create(arena, rig->kernels->gpu, rig->dims, steps, functions),
+                dim_values_create(arena, rig->dims), addresses};
+}
+
+void rig_launch(Rig *rig, const Runs *runs) {
+  launcher_run(runs->launcher, runs->sizes, runs->addresses, true, rig->stream);
+}
+
+double rig_seconds(Rig *rig, const Runs *runs, int repeats) {
+  float milliseconds;
+  /* This also keeps the card busy while the launches are queued. */
+  CU(cuMemsetD8Async(rig->sweep, 0, 2 * (size_t)rig->kernels->gpu->info.l2_bytes, rig->stream));
+  CU(cuEventRecord(rig->start, rig->stream));
+  for (int i = 0; i < repeats; i++)
+    launcher_run(runs->launcher, runs->sizes, runs->addresses, false, rig->stream);
+  CU(cuEventRecord(rig->end, rig->stream));
+  CU(cuEventSynchronize(rig->end));
+  CU(cuEventElapsedTime(&milliseconds, rig->start, rig->end));
+  return 1e-3 * milliseconds;
+}

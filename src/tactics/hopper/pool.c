@@ -1,0 +1,45 @@
+#include "tactics/hopper/pool.h"
+
+#include "ir/layout.h"
+
+bool pool_match(const Site *site, int index, const Product *product, Pool *pool) {
+  if (index >= site->unit_count) return false;
+  const Unit *unit = &site->units[index];
+  const Node *node = unit->nodes.items[0];
+  if (unit->nodes.count != 1 || node->op != OP_WINDOW || node->window.combiner != COMBINE_MAX ||
+      node->window.rank != 2 || node_input(node, 0) != product->result)
+    return false;
+  pool->result = node_output(node);
+  for (int direction = X; direction <= Y; direction++) {
+    const int axis = 1 - direction;
+    const Dim size = node->window.size[axis], pad = node->window.pad_before[axis];
+    const int64_t stride = node->window.stride[axis], overlap = size.offset - stride;
+    if (!dim_is_constant(size) || !dim_is_constant(pad) || node->window.dilation[axis] != 1 ||
+        size.offset > 4 || overlap < 0 || overlap > 1 || pad.offset < 0 || pad.offset >= size.offset)
+      return false;
+    const Dim last = dim_sub(dim_times(dim_plus(image_size(pool->result, direction), -1), stride), pad);
+    if (dim_range(dim_sub(last, product->size[direction])).max >= 0) return false;
+    pool->size[direction] = (int)size.offset;
+    pool->stride[direction] = (int)stride;
+    pool->pad[direction] = (int)pad.offset;
+  }
+  return pool->result->type == KILN_FLOAT16 && product->columns % 8 == 0 &&
+         layout_has_aligned_rows(pool->result, 1);
+}
+
+void pool_describe(Launch *launch, const Pool *pool) {
+  const Setting settings[] = {{"POOL_X", pool->size[X]},          {"POOL_Y", pool->size[Y]},
+                              {"POOL_STRIDE_X", pool->stride[X]}, {"POOL_STRIDE_Y", pool->stride[Y]},
+                              {"POOL_PAD_X", pool->pad[X]},       {"POOL_PAD_Y", pool->pad[Y]}};
+  const Dim *strides = pool->result->layout.strides;
+  launch_settings(launch, settings, COUNT_OF(settings));
+  launch_define_size(launch, "POOLED_HEIGHT", image_size(pool->result, Y));
+  launch_define_size(launch, "POOLED_WIDTH", image_size(pool->result, X));
+  Text *code = &launch->code;
+  text_format(
+      code, "FN f16 *pooled(const Params &p, i64 image, i64 y, i64 x, int channel) {\n  return %s + channel",
+      launch_pointer(launch, recipe_value(launch->recipe, pool->result), KILN_FLOAT16, WRITE));
+  text_format(code, " + image * %s", launch_size(launch, strides[0]));
+  text_format(code, " + y * %s", launch_size(launch, strides[2]));
+  text_format(code, " + x * %s;\n}\n", launch_size(launch, strides[3]));
+}
