@@ -87,7 +87,7 @@ static void gather_wishes(Placer *placer, const Graph *graph) {
 /* A size that depends on data may not be known yet when the part is computed. */
 static bool can_place(const Value *part, const Value *whole) {
   return part->producer && !part->layout.owner && !node_body_count(part->producer) &&
-         part->type == whole->type && !dim_depends_on_data(shape_elements(&whole->shape));
+         !dim_depends_on_data(shape_elements(&whole->shape));
 }
 
 /* The last step of a convolution's channels being spread over pixels, which that kernel can do as it stores.
@@ -98,6 +98,10 @@ static bool ends_shuffle(Placer *placer, const Node *node) {
   const Node *split = node_input(transpose, 0)->producer;
   return split && split->op == OP_RESHAPE && wish_of(placer, node_input(split, 0))->from_conv &&
          node_input(split, 0)->shape.rank == node_output(node)->shape.rank;
+}
+
+static bool can_place_part(const Value *part, const Value *whole) {
+  return part->type == whole->type && can_place(part, whole);
 }
 
 static void place_operand(Placer *placer, const Node *node) {
@@ -112,6 +116,7 @@ static void place_operand(Placer *placer, const Node *node) {
            !strides_reshaped(&result->shape, result->layout.strides, &operand->shape, layout.strides))
     return;
   operand->layout = layout;
+  operand->type = result->type; /* they differ where only one was narrowed */
   wish_of(placer, result)->placed = true;
 }
 
@@ -121,14 +126,14 @@ static void place_parts(Placer *placer, const Node *node) {
   if (dim_depends_on_data(shape_elements(&whole->shape))) return;
   int copies = 0;
   EACH(part, node->inputs)
-    copies += !can_place(*part, whole) ||
+    copies += !can_place_part(*part, whole) ||
               ((*part)->producer->op == OP_VIEW && !node_is_transpose((*part)->producer));
   if (copies > 1) return;
   if (!whole->layout.owner) own_as_wished(placer, whole);
   wish_of(placer, whole)->placed = true;
   Layout layout = whole->layout;
   EACH(part, node->inputs) {
-    if (can_place(*part, whole)) (*part)->layout = layout;
+    if (can_place_part(*part, whole)) (*part)->layout = layout;
     layout.offset =
         dim_add(layout.offset, dim_mul((*part)->shape.dims[node->axis], layout.strides[node->axis]));
   }
