@@ -247,24 +247,25 @@ FN void store_results(const Params &p, Sums &sums, const Softmax &softmax, const
 }
 
 FN void attend(const Params &p, const Place &place) {
-  Scores scores;
+  Scores first;
   Sums sums;
   Weights weights;
   Terms terms;
   Softmax softmax;
   load_terms<true>(p, terms, place, 0);
   barrier_wait(query_barrier(place.warp / 4), 0);
-  start_scores(scores, place, 0);
+  start_scores(first, place, 0);
   mma_wait<0>();
   KeyTiles::release(place, 0);
-  mask_scores<true>(p, scores, terms, place, 0);
-  softmax.take<true>(scores);
-  narrow_weights(weights, scores);
+  mask_scores<true>(p, first, terms, place, 0);
+  softmax.take<true>(first);
+  narrow_weights(weights, first);
 #pragma unroll
   for (int i = 0; i < COLUMNS / 2 && MOST_STEPS > 1; i++) sums[i] = 0;
 
 #pragma unroll 1
   for (int step = 1; step < place.steps; step++) {
+    Scores scores;
     if (OVERLAPS) start_scores(scores, place, step);
     start_mixing(sums, weights, step - 1);
     KeyTiles::replace(p, place, step - 1);

@@ -3,7 +3,7 @@
 #include "tactics/hopper/attention.h"
 #include "tactics/hopper/families.h"
 
-enum { BARRIER_BYTES = 256, MOST_STAGES = 3, MOST_KEYS = 256, SPARE_REGISTERS = 36 };
+enum { BARRIER_BYTES = 256, MOST_STAGES = 3, MOST_KEYS = 256 };
 
 typedef struct Choice {
   const FusedAttention *attention;
@@ -23,15 +23,16 @@ static Dim block_count(const Choice *c) {
   return dim_mul(c->attention->heads, dim_ceil_div(c->attention->queries, dim_of(64 * (int64_t)c->groups)));
 }
 
+/* Beside its tiles, a thread needs this many more; the counts are what the compiler was seen to take. */
 static bool fits_registers(const Choice *c) {
-  const int scores = c->keys / 2 + c->terms * c->keys / 4, weights = c->keys / 4;
+  const int scores = c->keys / 2 + c->terms * c->keys / 8, weights = c->keys / 4;
   const int sums = row_halves(&c->attention->value) / 2;
-  const int64_t held =
-      c->most_steps == 1 ? max_of(scores, weights + sums) : scores + sums + c->overlaps * weights;
+  const int64_t needed = c->most_steps == 1 ? max_of(scores, weights + sums) + 40
+                         : c->overlaps      ? scores + sums + weights + 36
+                                            : scores + sums + 44;
   /* Operands that are loaded where they are used need room as well. */
   const int loading = c->attention->only_scale > 0 || c->terms ? 0 : 16;
-  return held + loading + SPARE_REGISTERS - (c->most_steps == 1 ? 12 : 0) <=
-         min_of(512 / (c->groups * c->resident) / 8 * 8, 255);
+  return needed + loading <= min_of(512 / (c->groups * c->resident) / 8 * 8, 255);
 }
 
 static bool fit(Choice *c, const DeviceInfo *device) {
