@@ -9,7 +9,7 @@
 // TERMS       Operands of the scores that vary by key alone. They are loaded ahead.
 // GUARDED     A row whose weights are NaN, as when it sees no key, gives zeros.
 // STAGED      Results leave by tensor copies, not from registers.
-#include "hopper/finish.cuh"
+#include "hopper/tiles.cuh"
 #include "ptx/wgmma_transposed.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
@@ -229,16 +229,24 @@ FN void store_results(const Params &p, Sums &sums, const Softmax &softmax, const
 #if STAGED
   // The warp's queries have served, and their rows take the results.
   constexpr int WIDTH = Value::WIDTH;
+  const int lane = place.lane;
   const int2 at = Result::locate(p, place.head);
 #pragma unroll
   for (int panel = 0; panel < Value::PANELS; panel++) {
     const u32 strip =
         query_tile(place.warp / 4) + panel * PANEL_BYTES<Value, 64> + place.warp % 4 * 32 * WIDTH;
-    u32 halves[WIDTH / 16][4];
 #pragma unroll
-    for (int i = 0; i < WIDTH / 4; i++)
-      halves[i / 4][i % 4] = pack_f16(sums[panel * WIDTH / 2 + 2 * i], sums[panel * WIDTH / 2 + 2 * i + 1]);
-    stage_strip<WIDTH>(strip, halves, place.lane);
+    for (int j = 0; j < WIDTH / 16; j++) {
+      u32 halves[4];
+#pragma unroll
+      for (int e = 0; e < 4; e++) {
+        const int at = panel * WIDTH / 2 + 8 * j + 2 * e;
+        halves[e] = pack_f16(sums[at], sums[at + 1]);
+      }
+      store_matrices(swizzled<WIDTH>(strip + lane % 16 * (2 * WIDTH) + j * 32 + lane / 16 * 16), halves);
+    }
+    async_fence();
+    sync_warp();
     if (elect_one())
       store_tile(Result::map(p), strip, panel * WIDTH, place.first_row + 16 * place.warp, at.x, at.y);
   }
