@@ -9,7 +9,7 @@
 // TERMS       Operands of the scores that vary by key alone. They are loaded ahead.
 // GUARDED     A row whose weights are NaN, as when it sees no key, gives zeros.
 // STAGED      Results leave by tensor copies, not from registers.
-#include "hopper/tiles.cuh"
+#include "hopper/feed.cuh"
 #include "ptx/wgmma_transposed.cuh"
 
 constexpr float LOG2_E = 1.44269504f;
@@ -33,8 +33,9 @@ struct Place {
 
   __device__ Place(const Params &p) : warp(shuffle(threadIdx.x / 32, 0)), lane(threadIdx.x % 32) {
     const u32 blocks = (query_count(p) + 64 * GROUPS - 1) / (64 * GROUPS);
-    head = blockIdx.x / blocks;
-    first_row = blockIdx.x % blocks * (64 * GROUPS);
+    const u32 block = in_direction(blockIdx.x, gridDim.x, BACKWARDS);
+    head = block / blocks;
+    first_row = block % blocks * (64 * GROUPS);
     groups = GROUPS == 1 ? 1 : min(GROUPS, (query_count(p) - first_row + 63) / 64);
     steps = MOST_STEPS == 1 ? 1 : (key_count(p) + KEYS - 1) / KEYS;
   }
@@ -284,7 +285,13 @@ FN void attend(const Params &p, const Place &place) {
     KeyTiles::release(place, step);
     mask_scores<false>(p, scores, terms, place, step);
     softmax.take<false>(scores);
-    if (OVERLAPS) pin(scores), mma_wait<0>();
+    if (OVERLAPS) {
+      // This barrier has long been passed, but its loop keeps the assembler from waiting ahead of the
+      // softmax.
+      pin(scores);
+      barrier_wait(query_barrier(place.warp / 4), 0);
+      mma_wait<0>();
+    }
     ValueTiles::release(place, step - 1);
     pin(sums);
 #pragma unroll
