@@ -9,6 +9,8 @@
 #include <pthread.h>
 #include <string.h>
 
+enum { WORTH_THREADS = 1 << 18 }; /* multiplications: a few microseconds of work */
+
 typedef struct PackedWeights {
   const OnednnPacking *packing;
   void *data;
@@ -279,6 +281,8 @@ static bool run_directly(LayerState *state, const Call *call, bool spent, Tensor
 
   OnednnProblem problem;
   start_problem(&problem, layer->convolves);
+  int64_t depth = spatial ? tensor_elements(&weights) / weights.dims[0] : x.dims[x.rank - 1];
+  problem.alone = tensor_elements(result) < WORTH_THREADS / depth;
   problem.accumulates = layer->has_residual;
   problem.lowest = layer->lowest;
   problem.highest = layer->highest;

@@ -158,6 +158,7 @@ struct OnednnPrimitive {
   dnnl_primitive_t primitive;
   dnnl_exec_arg_t arguments[ARGUMENT_COUNT];
   size_t scratch_bytes;
+  int threads; /* that the scratch memory is sized for */
   MemoryLayout plain_weights, packed_weights;
   dnnl_primitive_t packer;
   dnnl_memory_t unpacked;
@@ -208,6 +209,7 @@ static OnednnPrimitive *create(Arena *arena, const OnednnProblem *problem) {
       layouts[i] = describe(arena, tensors[i]->rank, tensors[i]->dims, tensors[i]->strides);
   OnednnPrimitive *p = NEW(arena, OnednnPrimitive, 1);
   p->arena = arena;
+  p->threads = omp_get_max_threads();
   p->plain_weights = layouts[WEIGHTS];
   if (problem->convolves)
     layouts[WEIGHTS] = describe(arena, problem->weights.rank, problem->weights.dims, NULL);
@@ -264,7 +266,11 @@ static void execute(const OnednnPrimitive *p, dnnl_primitive_t primitive, const 
                     const void *const *data, int count) {
   for (int i = 0; i < count; i++)
     if (data[i]) CALL(memory_set_data_handle, arguments[i].memory, (void *)data[i]);
-  CALL(primitive_execute, primitive, p->stream, count, arguments);
+  int threads = omp_get_max_threads();
+  if (primitive == p->primitive) omp_set_num_threads(p->threads);
+  dnnl_status_t status = library.dnnl_primitive_execute(primitive, p->stream, count, arguments);
+  omp_set_num_threads(threads);
+  check(status, "primitive_execute");
   CALL(stream_wait, p->stream);
 }
 
