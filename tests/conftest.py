@@ -17,6 +17,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     os.environ["KILN_BUILD"] = str(BUILD)
+    # Threads that spin while they wait starve each other when parallel workers share the cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not config.getoption("--real-gpu"):
         # The library opens these by name, and the loader answers with what is already in the process.
         for library in sorted(EMULATOR.glob("lib*.so.*")):
