@@ -86,7 +86,7 @@ ALWAYS_INLINE void spread_line(Channels *d, int step) {
 VECTORISED static void spread_patches(const Winograd *w, int64_t chunk, float *spread) {
   const int64_t channels = w->inputs, stride = w->spread_stride;
   for (int64_t patch = 0; patch < w->chunk; patch++) {
-    int64_t pixels[WINOGRAD_POINTS];
+    int64_t pixels[WINOGRAD_POINTS] = {0};
     find_pixels(w, chunk * w->chunk + patch, w->geometry.in, w->geometry.pad_before, 4, pixels);
     const float *in[WINOGRAD_POINTS];
     for (int i = 0; i < WINOGRAD_POINTS; i++) in[i] = pixels[i] < 0 ? zeros : w->x + pixels[i] * channels;
@@ -120,7 +120,7 @@ VECTORISED static void collect_patches(const Winograd *w, int64_t chunk, const f
       for (int i = 0; i < 8; i += 4) collect_line(m + i, 1);
       for (int i = 0; i < 4; i++) AT(sums[i] + c) = m[i / 2 * 4 + i % 2] + AT(bias + c);
     }
-    int64_t pixels[4];
+    int64_t pixels[4] = {0};
     find_pixels(w, chunk * w->chunk + patch, w->geometry.out, (const int64_t[MAX_SPATIAL]){0}, 2, pixels);
     for (int i = 0; i < 4; i++) {
       if (pixels[i] < 0) continue;

@@ -9,7 +9,8 @@
  * repeated nodes merge. */
 void pass_simplify(Graph *graph);
 
-/* Lets a pointwise convolution read two tensors where they lie, for devices that run such a sum as one kernel. */
+/* Lets a pointwise convolution read two tensors where they lie, for devices that run such a sum as one
+ * kernel. */
 void pass_split_joins(Graph *graph);
 
 /* Stores the tensors around convolutions and matrix products as `type`. Ports and constants keep theirs. */
