@@ -34,7 +34,8 @@ foreach(rules IN LISTS folder_rules)
   include(${rules})
 endforeach()
 
-file(GLOB parts CONFIGURE_DEPENDS cli/CMakeLists.txt examples/CMakeLists.txt tests/*/CMakeLists.txt)
+file(GLOB parts CONFIGURE_DEPENDS cli/CMakeLists.txt examples/CMakeLists.txt integrations/*/CMakeLists.txt
+     tests/*/CMakeLists.txt)
 enable_testing()
 foreach(part IN LISTS parts)
   get_filename_component(folder ${part} DIRECTORY)

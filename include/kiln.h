@@ -145,6 +145,10 @@ KILN_API kiln_status kiln_build(const char *model_path, const kiln_build_options
 KILN_API kiln_status kiln_build_from_memory(const void *model, size_t bytes,
                                             const kiln_build_options *options, kiln_engine **engine);
 
+/* Reads a model as a build would, and stops there. KILN_UNSUPPORTED says what in it is beyond this release.
+ */
+KILN_API kiln_status kiln_model_check(const void *model, size_t bytes, const kiln_build_options *options);
+
 /* JSON arrays of names; release them with kiln_free. The first has a model's inputs; the second has what
  * `marked_outputs` may name, in the order of computing. */
 KILN_API kiln_status kiln_model_inputs(const char *model_path, char **json);
@@ -221,6 +225,9 @@ KILN_API kiln_status kiln_device_alloc(const kiln_engine *engine, size_t bytes, 
 KILN_API void kiln_device_free(const kiln_engine *engine, void *memory);
 /* Copies in any direction, after all work queued on the default stream, and waits. */
 KILN_API kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t bytes);
+/* Queues the copy on `stream`. One to pageable host memory is done when the call returns. */
+KILN_API kiln_status kiln_stream_copy(const kiln_engine *engine, void *stream, void *to, const void *from,
+                                      size_t bytes);
 /* Work queued on `stream` from now on waits for all that is now queued on `earlier`. The host does not. */
 KILN_API kiln_status kiln_stream_wait(const kiln_engine *engine, void *stream, void *earlier);
 KILN_API kiln_status kiln_stream_synchronize(const kiln_engine *engine, void *stream);

@@ -20,6 +20,12 @@ elif [ ! -f "$CUDA_HOME/include/nvjpeg.h" ] && [ ! -f "$NVJPEG_HOME/include/nvjp
   install_wheels nvidia-nvjpeg
 fi
 
+# ONNX Runtime's wheels have no headers. Without any, its provider is left out.
+if [ -z "${ONNXRUNTIME_HOME:-}" ] && [ ! -d "$root/.onnxruntime/include" ] && command -v micromamba >/dev/null; then
+  micromamba create --yes --quiet --no-deps --prefix "$root/.onnxruntime" --channel conda-forge \
+    'onnxruntime-cpp[version=">=1.23",build="*cpu"]' || echo "Going on without ONNX Runtime's headers." >&2
+fi
+
 # libkiln.so opens NVRTC and nvJPEG by name, and the loader then searches these folders too.
 cmake -S "$root" -B "$build" -G Ninja \
   -DCMAKE_SHARED_LINKER_FLAGS="${LDFLAGS:-} '-Wl,-rpath,$CUDA_HOME/lib64:$CUDA_HOME/lib:$NVJPEG_HOME/lib'"

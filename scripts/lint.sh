@@ -13,6 +13,8 @@ mypy || status=1
 mkdir -p "$build/lint" && ln -sf "$(gcc -print-file-name=include/omp.h)" "$build/lint/"
 tidy=(clang-tidy -p "$build" --quiet --extra-arg="-isystem$(realpath "$build/lint")"
   --extra-arg='-D__malloc__(...)=__malloc__')
-git ls-files -z '*.c' | xargs -0 -n 4 -P "$jobs" "${tidy[@]}" 2>&1 |
+sources=('*.c')
+[ -f "$build/libkiln_onnxruntime.so" ] || sources+=(':!integrations/onnxruntime') # it needs headers
+git ls-files -z "${sources[@]}" | xargs -0 -n 4 -P "$jobs" "${tidy[@]}" 2>&1 |
   sed '/^[0-9]* warnings\? generated\.$/d' || status=1
 exit $status

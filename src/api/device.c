@@ -48,12 +48,8 @@ void kiln_device_free(const kiln_engine *engine, void *memory) {
     free(memory);
 }
 
-static void copy_on_gpu(void *to, const void *from, size_t bytes) {
-  CU(cuMemcpyAsync(gpu_address(to), gpu_address(from), bytes, NULL));
-  CU(cuStreamSynchronize(NULL));
-}
-
-kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t bytes) {
+kiln_status kiln_stream_copy(const kiln_engine *engine, void *stream, void *to, const void *from,
+                             size_t bytes) {
   if (!bytes) return KILN_OK;
   API_BODY({
     REQUIRE_ARGUMENT(engine);
@@ -61,10 +57,15 @@ kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *fr
     REQUIRE_ARGUMENT(from);
     api_enter(call, engine->gpu);
     if (engine->gpu)
-      copy_on_gpu(to, from, bytes);
+      CU(cuMemcpyAsync(gpu_address(to), gpu_address(from), bytes, stream));
     else
       memmove(to, from, bytes);
   });
+}
+
+kiln_status kiln_device_copy(const kiln_engine *engine, void *to, const void *from, size_t bytes) {
+  const kiln_status status = kiln_stream_copy(engine, NULL, to, from, bytes);
+  return status || !bytes ? status : kiln_stream_synchronize(engine, NULL);
 }
 
 kiln_status kiln_stream_wait(const kiln_engine *engine, void *stream, void *earlier) {

@@ -39,6 +39,14 @@ kiln_status kiln_tensor_parse(const void *proto, size_t bytes, kiln_tensor **ten
   });
 }
 
+kiln_status kiln_model_check(const void *model, size_t bytes, const kiln_build_options *options) {
+  API_BODY({
+    REQUIRE_ARGUMENT(model);
+    const kiln_build_options checked = options_check(options);
+    onnx_import(api_scratch(call), &(OnnxModel){.proto = {model, bytes}}, &checked);
+  });
+}
+
 typedef void (*NameLister)(Arena *arena, const OnnxModel *model, const kiln_build_options *options,
                            json_t *list);
 
