@@ -26,7 +26,7 @@ unit-tests: all
 test: unit-tests $(VENV)/test.installed
 	$(PYTEST) -m "not slow"
 
-test-all: unit-tests $(VENV)/test.installed
+test-all: unit-tests $(VENV)/test.installed $(VENV)/slow.installed
 	$(PYTEST)
 
 test-gpu: all $(VENV)/test.installed
