@@ -95,7 +95,7 @@ typedef enum kiln_precision {
 typedef enum kiln_search {
   KILN_SEARCH_HEURISTIC, /* the best guess for each layer; nothing is timed */
   KILN_SEARCH_TIMED,     /* the best few candidates are checked and timed */
-  KILN_SEARCH_EXHAUSTIVE /* all are, and the choices are timed again in the whole network */
+  KILN_SEARCH_EXHAUSTIVE /* many more are, and close choices are timed again in the whole network */
 } kiln_search;
 
 /* The sizes that an engine accepts for one input, and those it is tuned for. */

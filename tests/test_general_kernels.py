@@ -22,6 +22,7 @@ def check(gpu, caplog, monkeypatch):
 
     def run(g, *all_feeds, tolerance=2e-5, search="exhaustive", **options):
         all_feeds = all_feeds or (g.feeds(),)
+        options.setdefault("tactic_filter", "*")  # also those that are guessed to be far behind
         with caplog.at_level(logging.WARNING):
             engine = tensorkiln.build(g.bytes(), device=gpu, search=search, no_cache=True, **options)
         assert not caplog.records

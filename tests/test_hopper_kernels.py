@@ -131,6 +131,7 @@ CASES = {
         layer([1, 16, 20, 21], 40, 3, dilations=[2, 3], pads=[0, 3, 1, 2]),
         ["wgmma 128x48*", "patch 1x8x10 by 1x1*"],
     ),
+    "grouped": (layer([2, 80, 9, 8], 80, 3, group=10), ["wgmma 64x64*2 resident", "patch 1x8x10 by 2x1*"]),
     "odd_channels": (layer([2, 61, 9, 8], 27, 3), ["wgmma 64x32*split 2*", "wgmma 128x32/1*"]),
     "patches": (patches, ["patch 2x8x6 by 2x1*", "patch 1x8x10 by 1x2*"]),
     "residual": (residual, ["wgmma 128x32/2*direct", "wgmma 128x64/1*2 resident"]),
@@ -160,7 +161,7 @@ def check(name, gpu, caplog, monkeypatch, everything):
     make(g)
     feeds = g.feeds()
     names = "|".join(kind.split(" for ")[0] for kind in kinds)
-    options = {"search": "exhaustive", "tactic_filter": None if everything else f"@({names})"}
+    options = {"search": "exhaustive", "tactic_filter": "*" if everything else f"@({names})"}
     with caplog.at_level(logging.DEBUG):
         engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", no_cache=True, **options)
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []

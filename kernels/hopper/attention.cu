@@ -33,7 +33,7 @@ struct Place {
 
   __device__ Place(const Params &p) : warp(shuffle(threadIdx.x / 32, 0)), lane(threadIdx.x % 32) {
     const u32 blocks = (query_count(p) + 64 * GROUPS - 1) / (64 * GROUPS);
-    const u32 block = in_direction(blockIdx.x, gridDim.x, BACKWARDS);
+    const u32 block = in_direction(blockIdx.x, gridDim.x, p.backwards);
     head = block / blocks;
     first_row = block % blocks * (64 * GROUPS);
     groups = GROUPS == 1 ? 1 : min(GROUPS, (query_count(p) - first_row + 63) / 64);
@@ -331,4 +331,5 @@ KERNEL(128 * GROUPS, RESIDENT) {
   ValueTiles::fill(p, place);
   sync_warp();
   attend(p, place);
+  if (threadIdx.x == 32) prefetch_later_weights(p);
 }

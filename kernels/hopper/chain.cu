@@ -30,7 +30,8 @@ FN float *biases() { return (float *)(shared_memory() + BIASES_AT); }
 
 // `walked` counts rows in the order of the walk.
 FN int tile_row(const Params &p, int walked) {
-  return in_direction(walked / TILE_ROWS, (Wide::rows(p) + TILE_ROWS - 1) / TILE_ROWS, BACKWARDS) * TILE_ROWS;
+  return in_direction(walked / TILE_ROWS, (Wide::rows(p) + TILE_ROWS - 1) / TILE_ROWS, p.backwards) *
+         TILE_ROWS;
 }
 
 // ---- Fetching: for each tile, Head's steps, then Wide's inputs, then the weights for each chunk ----
@@ -85,6 +86,7 @@ FN void produce(const Params &p) {
     row = tile_row(p, walked += gridDim.x * TILE_ROWS);
     pixel = pixel_of<Wide>(p, row);
   }
+  prefetch_later_weights(p);
 }
 
 // ---- A warp's strips pass through its slots in turn. Each arrives with its residual, well ahead of its use.

@@ -18,12 +18,13 @@ template <class Product> FN Pixel pixel_of(const Params &p, u32 row) {
 }
 
 template <class Input, int DEPTH>
-FN void load_input(const Params &p, u32 to, u32 barrier, u32 step, int row, Pixel pixel) {
+FN void load_input(const Params &p, u32 to, u32 barrier, u32 step, int row, Pixel pixel, int column = 0) {
+  const int channel = Input::IS_GROUPED ? column : 0; // a tile of groups reads the channels that it writes
   if constexpr (Input::IS_MATRIX) {
-    load_tile(to, Input::map(p), barrier, step * DEPTH, row);
+    load_tile(to, Input::map(p), barrier, channel + step * DEPTH, row);
   } else {
     const u32 blocks = Input::STEPS / (Input::TAPS_X * Input::TAPS_Y), tap = step / blocks;
-    load_im2col(to, Input::map(p), barrier, step % blocks * DEPTH,
+    load_im2col(to, Input::map(p), barrier, channel + step % blocks * DEPTH,
                 pixel.x * Input::STRIDE_X - Input::pad_x(p), pixel.y * Input::STRIDE_Y - Input::pad_y(p),
                 pixel.image, tap % Input::TAPS_X * Input::DILATION_X,
                 tap / Input::TAPS_X * Input::DILATION_Y);
@@ -31,10 +32,10 @@ FN void load_input(const Params &p, u32 to, u32 barrier, u32 step, int row, Pixe
 }
 
 template <class Product>
-FN void load_rows(const Params &p, u32 to, u32 barrier, u32 step, int row, Pixel pixel) {
+FN void load_rows(const Params &p, u32 to, u32 barrier, u32 step, int row, Pixel pixel, int column = 0) {
   typedef typename Product::First First;
   if (Product::STEPS == First::STEPS || step < First::STEPS)
-    load_input<First, Product::DEPTH>(p, to, barrier, step, row, pixel);
+    load_input<First, Product::DEPTH>(p, to, barrier, step, row, pixel, column);
   else
     load_input<typename Product::Second, Product::DEPTH>(p, to, barrier, step - First::STEPS, row, pixel);
 }
@@ -53,4 +54,10 @@ template <class Product> FN const char *weights_at(const Params &p, u32 step, u3
 template <class Product> FN void prefetch_weights(const Params &p) {
   for (u32 step = blockIdx.x; step < Product::STEPS; step += gridDim.x)
     prefetch_bytes(weights_at<Product>(p, step, 0), Product::COLUMNS * Product::DEPTH * 2);
+}
+
+// Once a block has asked for all of its own data, since copies are served in order.
+FN void prefetch_later_weights(const Params &p) {
+  const u32 share = (p.later_bytes / 16 + gridDim.x - 1) / gridDim.x * 16, start = blockIdx.x * share;
+  if (start < p.later_bytes) prefetch_bytes(p.later_weights + start, min(share, p.later_bytes - start));
 }

@@ -43,7 +43,7 @@ FN bool has_tile(const Params &p, u32 tile) { return tile / COLUMN_TILES < strip
 // A strip past the last lies in an image past the last: it reads zeros and stores nothing.
 FN Pixel strip_of(const Params &p, u32 tile, int group, int part) {
   const u32 strip =
-      (in_direction(tile / COLUMN_TILES, strip_tiles(p), BACKWARDS) * STRIP_GROUPS + group) * PARTS + part;
+      (in_direction(tile / COLUMN_TILES, strip_tiles(p), p.backwards) * STRIP_GROUPS + group) * PARTS + part;
   const u32 row = strip / strips_across(p);
   return {(int)(strip % strips_across(p) * 8), (int)(row % strips_down(p) * HEIGHT),
           (int)(row / strips_down(p))};
@@ -77,9 +77,11 @@ FN void fetch_patches(const Params &p) {
         for (int part = 0; part < PARTS; part++) {
           const Pixel at = strip_of(p, tile, group, part);
           load_tile(patch_at(group, place.slot) + part * PATCH_BYTES, Filter::map(p), place.full(place.slot),
-                    block * DEPTH, at.x - Filter::pad_x(p), at.y - Filter::pad_y(p), at.image);
+                    Filter::IS_GROUPED ? tile % COLUMN_TILES * 64 : block * DEPTH, at.x - Filter::pad_x(p),
+                    at.y - Filter::pad_y(p), at.image);
         }
       }
+  prefetch_later_weights(p);
 }
 
 template <class Action>

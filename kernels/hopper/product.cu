@@ -30,7 +30,7 @@ struct Block {
     first_step = SPLIT > 1 ? rank * Product::STEPS / SPLIT : 0;
     end_step = SPLIT > 1 ? (rank + 1) * Product::STEPS / SPLIT : Product::STEPS;
     row_tiles = (Product::rows(p) + TILE_ROWS * SHARERS - 1) / (TILE_ROWS * SHARERS);
-    backwards = !ONE_TILE && BACKWARDS;
+    backwards = !ONE_TILE && p.backwards;
   }
   __device__ u32 first_tile() const { return blockIdx.x / CLUSTER; }
   __device__ bool next_tile(u32 &tile) const {
@@ -69,7 +69,7 @@ FN void fill_stages(const Params &p, const Block &block, int warp) {
       const int slot = turn * (WARPS + 1) + WARPS - warp;
       if (slot < EARLY)
         load_rows<Product>(p, block.stages + slot * STAGE_BYTES, Stages(block.barriers).full(slot),
-                           block.first_step + slot, block.row(tile), pixel);
+                           block.first_step + slot, block.row(tile), pixel, block.column(tile));
     }
   sync_warp();
 }
@@ -84,10 +84,11 @@ FN void produce(const Params &p, const Block &block) {
       ring.wait_empty();
       fetch_weights(p, block, ring.slot, step, tile);
       load_rows<Product>(p, block.stages + ring.slot * STAGE_BYTES, ring.full(ring.slot), step,
-                         block.row(tile), pixel);
+                         block.row(tile), pixel, block.column(tile));
     }
     step = 0;
   } while (block.next_tile(tile));
+  prefetch_later_weights(p);
 }
 
 template <class Action>

@@ -4,9 +4,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* How many tactics of one length a timed search tries, and how far behind the best guess they may be. */
+/* How many tactics of one length a timed search tries. */
 enum { SHORTLIST = 5 };
-static const double SHORTLIST_MARGIN = 1.3;
 
 static Hash hash_dim(Hash so_far, Dim dim) { return hash_integer(so_far, dim_optimum(dim)); }
 
@@ -62,10 +61,15 @@ static int by_length_then_estimate(const void *left, const void *right) {
   return a < b ? -1 : 1;
 }
 
+/* How many times the best guess a tactic's may be. Tactics that were asked for by name are all tried. */
+static double margin(const kiln_build_options *options) {
+  if (options->search != KILN_SEARCH_EXHAUSTIVE) return 1.3;
+  return options->tactic_filter ? INFINITY : 1.6;
+}
+
 static bool makes_shortlist(const Search *search, int rank, double behind) {
-  if (!search->timed) return rank == 0;
-  return search->options->search == KILN_SEARCH_EXHAUSTIVE ||
-         (rank < SHORTLIST && behind <= SHORTLIST_MARGIN);
+  return search->timed && behind <= margin(search->options) &&
+         (rank < SHORTLIST || search->options->search == KILN_SEARCH_EXHAUSTIVE);
 }
 
 static bool passes_filter(const Search *search, const Tactic *tactic) {
@@ -135,12 +139,12 @@ void region_weigh(Region *region) {
 
 /* Compiling is most of a build, so what could not win even if it were much faster than guessed is not tried.
  */
-static void drop_hopeless(Region *region) {
+static void drop_hopeless(Region *region, double leeway) {
   region_weigh(region);
   for (Place *place = region->places; place < region->places + region->count; place++) {
     int kept = 0;
     EACH(at, place->candidates)
-      if ((*at)->regret <= (*at)->seconds * (1 - 1 / SHORTLIST_MARGIN)) place->candidates.items[kept++] = *at;
+      if ((*at)->regret <= (*at)->seconds * (1 - 1 / leeway)) place->candidates.items[kept++] = *at;
     place->candidates.count = kept;
   }
 }
@@ -172,7 +176,7 @@ static Region *region_of_units(Search *search, Units units) {
     else if (first->op != OP_READ_SIZE)
       list_candidates(search, place);
   }
-  if (search->timed && search->options->search != KILN_SEARCH_EXHAUSTIVE) drop_hopeless(region);
+  if (search->timed && isfinite(margin(search->options))) drop_hopeless(region, margin(search->options));
   mark_contested(region);
   return region;
 }

@@ -102,10 +102,11 @@ void launch_define_size(Launch *launch, const char *name, Dim size) {
   launch_define(launch, name, "%s", launch_size(launch, size));
 }
 
-void launch_define_direction(Launch *launch) {
+void launch_define_neighbours(Launch *launch) {
+  launch->neighbours = launch->step.arguments.count + 1;
   add_field(launch, (Argument){.kind = ARGUMENT_INT32}, "int backwards");
-  launch->direction = launch->step.arguments.count;
-  launch_define(launch, "BACKWARDS", "p.backwards");
+  add_field(launch, (Argument){.kind = ARGUMENT_INT32}, "int later_bytes");
+  add_field(launch, (Argument){.kind = ARGUMENT_POINTER}, "const char *later_weights");
 }
 
 const char *launch_pointer(Launch *launch, Address address, kiln_type type, Access access) {

@@ -121,7 +121,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"GUARDED", c->attention->pattern.guarded},
                               {"STAGED", c->staged}};
   launch_settings(launch, settings, COUNT_OF(settings));
-  launch_define_direction(launch);
+  launch_define_neighbours(launch);
   fused_attention_describe(launch, site, c->attention, c->keys, c->terms, c->staged);
   launch->step.grid[0] = block_count(c);
   launch->step.threads = 128 * c->groups;

@@ -63,7 +63,8 @@ static bool match_chain(const Site *site, const int *unit_counts, Chain *chain) 
     Product *product = &chain->products[role];
     if (!unit_counts[role]) continue;
     if (!product_match(site, chain->unit_count, unit_counts[role], product) ||
-        !product_is_fetchable(product) || !product->result_is_matrix || (last && !follows(last, product)))
+        !product_is_fetchable(product) || !product->result_is_matrix || product->inputs[0].group ||
+        (last && !follows(last, product)))
       return false;
     if (role == WIDE ? product->columns % 64 != 0
                      : product->columns % 32 != 0 || product->columns > MOST_TILE_COLUMNS)
@@ -162,7 +163,6 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"STAGES", c->stages},
                               {"STAGE_BYTES", stage_bytes(c)}};
   launch_settings(launch, settings, COUNT_OF(settings));
-  launch_define_direction(launch);
   for (int role = HEAD; role < ROLES; role++) {
     const Product *product = &chain->products[role];
     if (!has(chain, role)) {
@@ -176,6 +176,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   }
   const int64_t room = (int64_t)site->device->multiprocessors * c->resident;
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));
+  launch_define_neighbours(launch);
   launch->step.threads = threads;
   launch->step.shared_bytes = c->stages * stage_bytes(c) + bytes_beside_stages(c);
   launch->step.tensor_cores = true;

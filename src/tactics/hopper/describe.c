@@ -36,7 +36,9 @@ static TensorMapRecipe image_map(const Value *value, int box_channels, int box_w
 }
 
 static TensorMapRecipe input_map(const Product *product, const ProductInput *input, int rows) {
-  if (input->is_matrix) return matrix_map(product->rows, input->channels, input->pitch, rows, product->depth);
+  if (input->is_matrix)
+    return matrix_map(product->rows, input->group ? product->columns : input->channels, input->pitch, rows,
+                      product->depth);
   TensorMapRecipe map = image_map(input->x, product->depth, rows, 0);
   map.im2col = true;
   for (int direction = X; direction <= Y; direction++) {
@@ -67,10 +69,11 @@ static void describe_constant(Launch *launch, const char *name, Address address,
 static void describe_input(Launch *launch, const char *name, const Product *product,
                            const ProductInput *input, int rows, int strip_height) {
   text_format(&launch->code,
-              "  struct %s {\n  static constexpr int STEPS = %d, IS_MATRIX = %d, TAPS_X = %d, TAPS_Y = %d,\n"
+              "  struct %s {\n  static constexpr int STEPS = %d, IS_MATRIX = %d, IS_GROUPED = %d, TAPS_X = "
+              "%d, TAPS_Y = %d,\n"
               "    STRIDE_X = %d, STRIDE_Y = %d, DILATION_X = %d, DILATION_Y = %d;\n",
-              name, input->steps, input->is_matrix, input->taps[X], input->taps[Y], input->stride[X],
-              input->stride[Y], input->dilation[X], input->dilation[Y]);
+              name, input->steps, input->is_matrix, input->group != 0, input->taps[X], input->taps[Y],
+              input->stride[X], input->stride[Y], input->dilation[X], input->dilation[Y]);
   describe_size(launch, "pad_x", input->pad[X]);
   describe_size(launch, "pad_y", input->pad[Y]);
   if (rows) describe_map(launch, "map", input->x, input_map(product, input, rows), READ);

@@ -3,21 +3,26 @@
 
 #include "base/integer.h"
 
+#include <string.h>
+
 int64_t product_weight_rows(const Product *product) { return round_up(product->columns, 8); }
 
 void product_column_weights(const ProductInput *input, int64_t column, float *weights) {
   const Value *from = input->weights;
   const int64_t count = input->channels * input->taps[X] * input->taps[Y];
   const int64_t columns = from->shape.dims[from->shape.rank - 1].offset;
-  if (input->node->op == OP_CONV)
-    type_convert(weights, KILN_FLOAT32,
-                 (const char *)from->data + (size_t)(column * count) * kiln_type_size(from->type), from->type,
-                 (size_t)count);
-  else if (from->type == KILN_FLOAT32)
+  if (input->node->op == OP_CONV) {
+    const int64_t own = input->group ? count / GROUPED_COLUMNS * input->group : count;
+    if (input->group) memset(weights, 0, (size_t)count * sizeof *weights);
+    type_convert(weights + (input->group ? column % GROUPED_COLUMNS / input->group * own : 0), KILN_FLOAT32,
+                 (const char *)from->data + (size_t)(column * own) * kiln_type_size(from->type), from->type,
+                 (size_t)own);
+  } else if (from->type == KILN_FLOAT32) {
     for (int64_t k = 0; k < count; k++) weights[k] = ((const float *)from->data)[k * columns + column];
-  else
+  } else {
     for (int64_t k = 0; k < count; k++)
       weights[k] = (float)element_as_double(from->data, from->type, (size_t)(k * columns + column));
+  }
 }
 
 Hash product_weights_key(const Product *product, const char *format) {

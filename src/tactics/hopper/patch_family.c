@@ -60,8 +60,12 @@ static double estimate(const Choice *c, const Site *site) {
   const double products = c->strip_groups * c->parts * c->column_groups * c->product->steps;
   const double multiplying =
       multiplying_seconds(site, products * 128 * c->product->depth * fmax(0.95 * pixels, 32 + 0.44 * pixels));
+  const double patches = (double)(c->strip_groups * c->parts * patch_bytes(c)) *
+                         (double)ceil_div(c->product->inputs[0].channels, c->product->depth);
+  const double fetching =
+      (patches + (c->kept ? 0 : c->product->steps * weights_bytes(c))) / MULTIPROCESSOR_INTAKE;
   const double finishing = 0.38e-6 + c->parts * pixels * (c->product->result_is_matrix ? 1.5e-9 : 8e-9);
-  return kernel_seconds(site, unit_count(c), in_turn * (multiplying + finishing / together));
+  return kernel_seconds(site, unit_count(c), in_turn * (fmax(multiplying, fetching) + finishing / together));
 }
 
 static void offer(const Site *site, Choice choice, Tactics *tactics) {
@@ -94,7 +98,7 @@ static void offer_all(const Site *site, const Product *found, const Pool *pool, 
     const int height = (int)round_up(ceil_div(image_height, ceil_div(image_height, most)), 2);
     for (int parts = 1; height != last && parts <= 2 && parts * height <= 32; parts++)
       for (int i = 0; i < COUNT_OF(blocks); i++)
-        if (blocks[i].column_groups == 1 || product->columns > 64)
+        if (blocks[i].column_groups == 1 || (product->columns > 64 && !product->inputs[0].group))
           offer(site,
                 (Choice){product, pool, height, parts, blocks[i].strip_groups, blocks[i].column_groups,
                          .resident = blocks[i].resident},
@@ -136,7 +140,6 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"STAGES", c->stages},
                               {"KEPT", c->kept}};
   launch_settings(launch, settings, COUNT_OF(settings));
-  launch_define_direction(launch);
   launch_define_size(launch, "IMAGES", product->result->shape.dims[0]);
   product_describe(launch, site, tactic->unit_count, product, "Product",
                    (Transport){.strip_width = 64,
@@ -148,6 +151,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const int64_t room =
       max_of((int64_t)site->device->multiprocessors * c->resident / column_tiles(c), 1) * column_tiles(c);
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));
+  launch_define_neighbours(launch);
   launch->step.threads = 128 * c->strip_groups * c->column_groups + 64;
   launch->step.shared_bytes = c->stages * weights_bytes(c) + bytes_beside_weights(c);
   launch->step.tensor_cores = true;

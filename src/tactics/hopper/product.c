@@ -11,7 +11,14 @@ Dim image_size(const Value *value, int direction) {
 
 static bool match_window(const Node *conv, ProductInput *input) {
   const Window *window = &conv->window;
-  if (window->transposed || window->groups != 1 || window->rank > 2) return false;
+  if (window->transposed || window->rank > 2) return false;
+  if (window->groups != 1) {
+    input->group = input->channels;
+    input->channels = GROUPED_COLUMNS;
+    if (input->group < 2 || GROUPED_COLUMNS % input->group ||
+        !dim_is(node_output(conv)->shape.dims[1], input->group * window->groups))
+      return false;
+  }
   for (int direction = 0; direction < window->rank; direction++) {
     const int axis = window->rank - 1 - direction;
     if (window->size[axis].offset > 256 || window->stride[axis] > 256 || window->dilation[axis] > 256)
@@ -35,9 +42,15 @@ static bool match_input(const Node *node, ProductInput *input) {
   if (!node || (node->op != OP_CONV && node->op != OP_MATMUL)) return false;
   const Value *x = node_input(node, 0), *weights = node_input(node, 1);
   if (x->type != KILN_FLOAT16 || !weights->data || x->data) return false;
-  *input = (ProductInput){
-      node,   x,      weights, weights->shape.dims[node->op == OP_CONV ? 1 : x->shape.rank - 2].offset,
-      {1, 1}, {1, 1}, {1, 1},  .is_matrix = true};
+  *input = (ProductInput){node,
+                          x,
+                          weights,
+                          weights->shape.dims[node->op == OP_CONV ? 1 : x->shape.rank - 2].offset,
+                          0,
+                          {1, 1},
+                          {1, 1},
+                          {1, 1},
+                          .is_matrix = true};
   if (node->op == OP_CONV && !match_window(node, input)) return false;
   for (int axis = 0; node->op == OP_MATMUL && axis < weights->shape.rank - 2; axis++)
     if (!dim_is(weights->shape.dims[axis], 1)) return false;
@@ -106,7 +119,9 @@ bool product_match(const Site *whole, int first, int unit_count, Product *produc
   const Value *sums[2] = {0};
   for (int i = 0; i < unit_count; i++) {
     const Node *anchor = site.units[i].anchor;
-    if (!match_input(anchor, &product->inputs[i]) || site.units[i].outputs.count != 1) return false;
+    if (!match_input(anchor, &product->inputs[i]) || site.units[i].outputs.count != 1 ||
+        (product->inputs[i].group && unit_count > 1))
+      return false;
     product->column_axis = column_axis(anchor);
     sums[i] = add_biases(&site, product, node_output(anchor));
   }

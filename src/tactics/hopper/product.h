@@ -7,10 +7,14 @@
 /* The widest tile. Packed weights and biases are padded by this much, so that no tile reads past them. */
 enum { MOST_TILE_COLUMNS = 256, X = 0, Y = 1 };
 
+/* Small groups are multiplied this many columns at a time, with zeros between one group and another. */
+enum { GROUPED_COLUMNS = 64 };
+
 typedef struct ProductInput {
   const Node *node;
   const Value *x, *weights;
-  int64_t channels;
+  int64_t channels; /* that a column reads */
+  int64_t group; /* if not 0: so many channels and columns are a group, and `channels` spans a tile of them */
   int taps[2], stride[2], dilation[2]; /* along X and Y */
   Dim pad[2];
   bool is_matrix; /* each row of the result reads one row of x */

@@ -67,9 +67,10 @@ static double estimate(const Choice *c, const Site *site) {
 
 static void offer(const Site *site, Choice choice, Tactics *tactics) {
   const int64_t columns = choice.product->columns;
-  if (choice.columns > 16 &&
+  if (choice.columns > 16 && !choice.product->inputs[0].group &&
       ceil_div(columns, choice.columns) * choice.columns * 3 > round_up(columns, 16) * 4)
     return;
+  if (choice.product->inputs[0].group && choice.columns != GROUPED_COLUMNS) return;
   if (!share_out_memory(&choice, site->device)) return;
   const char *name =
       arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s", choice.rows, choice.columns,
@@ -144,10 +145,10 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"STRIP_WIDTH", c->strip_width},
                               {"RESULT_BYTES", c->result_bytes}};
   launch_settings(launch, settings, COUNT_OF(settings));
-  launch_define_direction(launch);
   product_describe(launch, site, tactic->unit_count, c->product, "Product",
                    (Transport){c->rows, c->rows, .strip_width = c->strip_width});
   launch->step.grid[0] = block_count(c, site->device);
+  launch_define_neighbours(launch);
   launch->step.threads = 128 * c->groups + 32;
   launch->step.shared_bytes = c->stages * stage_bytes(c) + c->result_bytes + BARRIER_BYTES;
   launch->step.tensor_cores = true;
