@@ -81,9 +81,10 @@ static Bytes compile(Arena *arena, Arena *scratch, const char *source, int sm) {
 
   /* wgmma exists only in Hopper's own variant of the architecture. */
   const char *flags[] = {arena_format(scratch, "--gpu-architecture=sm_%d%s", sm, sm == 90 ? "a" : ""),
-                         LANGUAGE_FLAG, "--no-cache"};
-  /* From 12.9 on NVRTC keeps a cache, which would repeat ours and ignore the user's options for it. */
-  const int flag_count = COUNT_OF(flags) - (nvrtc_version() < 12090);
+                         LANGUAGE_FLAG, "--no-cache", "--minimal"};
+  /* From 12.9 on NVRTC keeps a cache, which would repeat ours and ignore the user's options for it.
+   * Its front end serves one thread at a time, so it is spared the declarations that no kernel uses. */
+  const int flag_count = COUNT_OF(flags) - (nvrtc_version() < 12090 ? 2 : 0);
   nvrtcResult result = nvrtc.nvrtcCompileProgram(program, flag_count, flags);
   size_t bytes;
   if (result != NVRTC_SUCCESS) {
