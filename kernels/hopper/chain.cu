@@ -152,7 +152,7 @@ FN void run_head(const Params &p, Fragments &left, Stages &ring, Conveyor &conve
   start_sums(sums[0], biases(), lane);
   multiply_steps<Product::DEPTH, STAGE_BYTES, true>(sums, ring,
                                                     shared_at(warp / 4 * (HEAD_ROWS_BYTES / GROUPS)),
-                                                    shared_at(HEAD_ROWS_BYTES), HEAD_STEPS, [] {});
+                                                    shared_at(HEAD_ROWS_BYTES), HEAD_STEPS, [](int) {});
   ring.release_last(lane);
 #pragma unroll
   for (int i = 0; i < Product::COLUMNS / WIDTH<Product>; i++)

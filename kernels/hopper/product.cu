@@ -7,6 +7,7 @@
 // SLOTS     Strips in shared memory for each warp's results; with none they leave from registers.
 #include "hopper/feed.cuh"
 #include "hopper/finish.cuh"
+#include "hopper/norm.cuh"
 
 constexpr int DEPTH = Product::DEPTH, WARPS = 4 * GROUPS, PARTS = TILE_ROWS / 64 / GROUPS;
 constexpr int CLUSTER = SPLIT * SHARERS, COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
@@ -16,6 +17,11 @@ constexpr int FEWEST_STEPS = Product::STEPS / SPLIT, EARLY = FEWEST_STEPS < STAG
 constexpr int OWNED = TILE_COLUMNS / 8 / SPLIT; // eights of columns that a block finishes
 typedef Ring<STAGES, SHARERS> Stages;
 typedef float Sums[PARTS][TILE_COLUMNS / 2];
+#ifdef NORMALISES
+typedef Normaliser<Product, Norm, PARTS, TILE_COLUMNS, ONE_TILE> Rows;
+#else
+typedef PlainRows Rows;
+#endif
 
 struct Block {
   u32 stages, results, barriers; // in shared memory
@@ -92,11 +98,14 @@ FN void produce(const Params &p, const Block &block) {
 }
 
 template <class Action>
-FN void multiply(Sums &sums, const Block &block, Stages &ring, int warp, Action meanwhile) {
+FN void multiply(Sums &sums, Rows &rows, const Block &block, Stages &ring, int warp, Action at_first) {
   constexpr bool REFILLS = !ONE_TILE || (Product::STEPS + SPLIT - 1) / SPLIT > STAGES;
-  multiply_steps<DEPTH, STAGE_BYTES, REFILLS>(sums, ring, block.stages + warp / 4 * (ROWS_BYTES / GROUPS),
-                                              block.stages + ROWS_BYTES, block.end_step - block.first_step,
-                                              meanwhile);
+  const u32 left = block.stages + warp / 4 * (ROWS_BYTES / GROUPS);
+  multiply_steps<DEPTH, STAGE_BYTES, REFILLS>(
+      sums, ring, left, block.stages + ROWS_BYTES, block.end_step - block.first_step, [&](int step) {
+        if (step == 0) at_first();
+        rows.gather(left + ring.slot * STAGE_BYTES + warp % 4 * 16 * DEPTH * 2, threadIdx.x % 32);
+      });
   if (!ONE_TILE) ring.release_last(threadIdx.x % 32);
 }
 
@@ -124,9 +133,10 @@ FN void gather_split_sums(float (&sums)[TILE_COLUMNS / 2], const Block &block) {
   }
 }
 
-FN void start_tile(Sums &sums, const Params &p, const Block &block, u32 tile, int lane) {
+FN void start_tile(Sums &sums, Rows &rows, const Params &p, const Block &block, u32 tile, int lane) {
   // The bias ends in a tile's width of zeros, which is where the other ranks start from.
-  const int column = SPLIT > 1 && block.rank ? Product::WEIGHT_ROWS : block.column(tile);
+  const int column = (SPLIT > 1 && block.rank) || Rows::ADDS_BIAS ? Product::WEIGHT_ROWS : block.column(tile);
+  rows.start(p, block.column(tile), lane);
 #pragma unroll
   for (int part = 0; part < PARTS; part++) start_sums(sums[part], Product::bias(p) + column, lane);
 }
@@ -134,8 +144,9 @@ FN void start_tile(Sums &sums, const Params &p, const Block &block, u32 tile, in
 FN void consume(const Params &p, const Block &block, int warp, int lane) {
   Stages ring(block.barriers);
   Sums sums;
+  Rows rows;
   u32 tile = block.first_tile();
-  start_tile(sums, p, block, tile, lane);
+  start_tile(sums, rows, p, block, tile, lane);
   fill_stages(p, block, warp);
 #if SLOTS
   typedef Outlet<Product, PARTS, TILE_COLUMNS, STRIP_WIDTH, SLOTS> Strips;
@@ -143,8 +154,10 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
 #endif
   for (;;) {
     const int first_row = block.row(tile) + warp / 4 * 64 * PARTS + warp % 4 * 16;
+    if (ONE_TILE) rows.load_rows(p, first_row, block.column(tile), lane);
 #if SLOTS
-    multiply(sums, block, ring, warp, [&] { outlet.fetch_residual(p, first_row, block.column(tile)); });
+    multiply(sums, rows, block, ring, warp, [&] { outlet.fetch_residual(p, first_row, block.column(tile)); });
+    rows.apply(p, sums, block.column(tile), lane);
     outlet.store(p, sums, first_row, block.column(tile), lane);
 #else
     const int row = first_row + lane / 4;
@@ -153,15 +166,17 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
 #pragma unroll
     for (int j = 0; j < 2 * OWNED; j++)
       residuals[j] = load_residual<Product, TILE_COLUMNS>(p, row + j % 2 * 8, column + j / 2 * 8);
-    multiply(sums, block, ring, warp, [] {});
+    multiply(sums, rows, block, ring, warp, [] {});
+    rows.apply(p, sums, block.column(tile), lane);
     if (SPLIT > 1) gather_split_sums(sums[0], block);
 #pragma unroll
     for (int j = 0; j < 2 * OWNED; j++)
       store_pair<Product, TILE_COLUMNS>(p, sums[0][2 * j], sums[0][2 * j + 1], residuals[j], row + j % 2 * 8,
                                         column + j / 2 * 8);
 #endif
+    rows.store_rows(p, first_row, block.column(tile), lane);
     if (!block.next_tile(tile)) break;
-    start_tile(sums, p, block, tile, lane);
+    start_tile(sums, rows, p, block, tile, lane);
   }
 #if SLOTS
   outlet.close();

@@ -81,8 +81,7 @@ template <int N> FN void start_sums(float (&sums)[N], const float *bias, int lan
 }
 
 // A warpgroup's main loop over the next `steps` slots; `rows` and `weights` are its operands in slot 0. If
-// the ring REFILLS, all slots but the last are released. `meanwhile` runs once the first products are under
-// way.
+// the ring REFILLS, all slots but the last are released. `meanwhile` runs beside each step's products.
 template <int DEPTH, int SLOT_BYTES, bool REFILLS, int COUNT, int N, class Stages, class Action>
 FN void multiply_steps(float (&sums)[COUNT][N], Stages &ring, u32 rows, u32 weights, int steps,
                        Action meanwhile) {
@@ -99,7 +98,7 @@ FN void multiply_steps(float (&sums)[COUNT][N], Stages &ring, u32 rows, u32 weig
       for (int part = 0; part < COUNT; part++)
         mma(sums[part], left + stage + part * 8 * DEPTH + 2 * k, right + stage + 2 * k);
     mma_commit();
-    if (step == 0) meanwhile();
+    meanwhile(step);
     if (REFILLS) {
       mma_wait<1>();
       if (step) ring.release_last(threadIdx.x % 32);

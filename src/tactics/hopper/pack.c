@@ -2,12 +2,13 @@
 #include "tactics/hopper/product.h"
 
 #include "base/integer.h"
+#include "tactics/hopper/norm.h"
 
 #include <string.h>
 
 int64_t product_weight_rows(const Product *product) { return round_up(product->columns, 8); }
 
-void product_column_weights(const ProductInput *input, int64_t column, float *weights) {
+float product_column_weights(const ProductInput *input, int64_t column, float *weights) {
   const Value *from = input->weights;
   const int64_t count = input->channels * input->taps[X] * input->taps[Y];
   const int64_t columns = from->shape.dims[from->shape.rank - 1].offset;
@@ -23,13 +24,14 @@ void product_column_weights(const ProductInput *input, int64_t column, float *we
     for (int64_t k = 0; k < count; k++)
       weights[k] = (float)element_as_double(from->data, from->type, (size_t)(k * columns + column));
   }
+  return input->norm ? norm_fold(input->norm, weights, count) : 0;
 }
 
 Hash product_weights_key(const Product *product, const char *format) {
   Hash key = hash_integer(hash_string((Hash){0}, format), product->depth);
   for (int i = 0; i < product->input_count; i++)
     key = hash_integer(hash_integer(key, product->inputs[i].weights->id), product->inputs[i].node->op);
-  return key;
+  return product->inputs->norm ? hash_integer(key, product->inputs->norm->result->id) : key;
 }
 
 static void pack_column(uint16_t *packed, const Product *product, const ProductInput *input, int64_t column,
@@ -71,6 +73,10 @@ Address product_pack_weights(Recipe *recipe, const Product *product) {
 
 static void fill_bias(void *memory, const void *state) {
   const Product *product = state;
+  const ProductInput *input = product->inputs;
+  float *weights = input->norm ? NEW(input->x->graph->arena, float, input->channels) : NULL;
+  for (int64_t column = 0; weights && column < product->columns; column++)
+    ((float *)memory)[column] = product_column_weights(input, column, weights);
   EACH(at, product->biases) {
     const Value *bias = *at;
     const bool repeats = dim_is(bias->shape.dims[product->column_axis], 1);
@@ -83,6 +89,7 @@ static void fill_bias(void *memory, const void *state) {
 Address product_pack_bias(Recipe *recipe, const Product *product) {
   Hash key = hash_integer(hash_string((Hash){0}, "bias"), product->columns);
   EACH(bias, product->biases) key = hash_integer(key, (*bias)->id);
+  if (product->inputs->norm) key = hash_integer(key, (int64_t)product_weights_key(product, "shift").low);
   return recipe_packed(recipe, key, (product_weight_rows(product) + MOST_TILE_COLUMNS) * 4, fill_bias,
                        product);
 }

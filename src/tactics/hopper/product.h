@@ -10,6 +10,8 @@ enum { MOST_TILE_COLUMNS = 256, X = 0, Y = 1 };
 /* Small groups are multiplied this many columns at a time, with zeros between one group and another. */
 enum { GROUPED_COLUMNS = 64 };
 
+typedef struct Norm Norm;
+
 typedef struct ProductInput {
   const Node *node;
   const Value *x, *weights;
@@ -19,7 +21,8 @@ typedef struct ProductInput {
   Dim pad[2];
   bool is_matrix; /* each row of the result reads one row of x */
   Dim pitch;
-  int steps; /* of the depth */
+  int steps;        /* of the depth */
+  const Norm *norm; /* what happens to x first, or NULL */
 } ProductInput;
 
 typedef struct Product {
@@ -65,8 +68,8 @@ Dim image_size(const Value *value, int direction);
 
 /* ---- Packed constants (pack.c) ---- */
 
-/* The weights of one column as floats, by channel, then tap. */
-void product_column_weights(const ProductInput *input, int64_t column, float *weights);
+/* The weights of one column as floats, by channel, then tap. Returns what a norm adds to its bias. */
+float product_column_weights(const ProductInput *input, int64_t column, float *weights);
 
 /* Stands for the weights and their cut, in a `format`. */
 Hash product_weights_key(const Product *product, const char *format);

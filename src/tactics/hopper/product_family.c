@@ -1,7 +1,7 @@
 /* Convolution and matrix product, one at a time: the tactics of kernels/hopper/product.cu. */
 #include "base/integer.h"
 #include "tactics/hopper/families.h"
-#include "tactics/hopper/product.h"
+#include "tactics/hopper/norm.h"
 
 #include <math.h>
 
@@ -71,16 +71,19 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
       ceil_div(columns, choice.columns) * choice.columns * 3 > round_up(columns, 16) * 4)
     return;
   if (choice.product->inputs[0].group && choice.columns != GROUPED_COLUMNS) return;
+  const bool normalises = choice.product->inputs->norm;
+  if (normalises && (choice.split > 1 || !norm_fits(choice.product, choice.columns))) return;
   if (!share_out_memory(&choice, site->device)) return;
   const char *name =
-      arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s", choice.rows, choice.columns,
+      arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s%s", choice.rows, choice.columns,
                    choice.groups, choice.stages, choice.resident,
                    choice.split > 1 ? arena_format(site->arena, ", split %d", choice.split) : "",
-                   choice.sharers > 1 ? ", multicast" : "", choice.staged ? "" : ", direct");
+                   choice.sharers > 1 ? ", multicast" : "", choice.staged ? "" : ", direct",
+                   normalises ? ", normalising" : "");
   PUSH(site->arena, *tactics,
        (Tactic){.unit_count = choice.product->unit_count,
                 .name = name,
-                .estimate = estimate(&choice, site),
+                .estimate = estimate(&choice, site) * (normalises ? 1.08 : 1),
                 .choice = arena_copy(site->arena, &choice, sizeof choice)});
 }
 
@@ -122,8 +125,9 @@ static void offer_all(const Site *site, const Product *found, Tactics *tactics) 
 }
 
 static void propose(const Site *site, Tactics *tactics) {
+  Product product;
+  if (product_match_normalised(site, &product)) offer_all(site, &product, tactics);
   for (int unit_count = 1; unit_count <= 2; unit_count++) {
-    Product product;
     if (!product_match(site, 0, unit_count, &product) || !product_is_fetchable(&product)) continue;
     offer_all(site, &product, tactics);
     if (product_take_shuffle(site, 0, &product)) offer_all(site, &product, tactics);
@@ -147,6 +151,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   launch_settings(launch, settings, COUNT_OF(settings));
   product_describe(launch, site, tactic->unit_count, c->product, "Product",
                    (Transport){c->rows, c->rows, .strip_width = c->strip_width});
+  if (c->product->inputs->norm) norm_describe(launch, c->product);
   launch->step.grid[0] = block_count(c, site->device);
   launch_define_neighbours(launch);
   launch->step.threads = 128 * c->groups + 32;
