@@ -159,7 +159,15 @@ def biased(g, scores):
     return g.Add(scores, g.input("bias", [2, 81, 81]))
 
 
+def looks_ahead(g, scores):
+    """Each query sees up to 65 keys past itself, so the first block of 64 needs one key of a third tile."""
+    positions = g.Range(0, 200, 1)
+    hidden = g.Greater(positions, g.Add(g.Unsqueeze(positions, [1]), 65))
+    return g.Add(scores, g.Where(hidden, -np.inf, 0.0))
+
+
 TACTICS = {
+    "causal": (plain(200, 32, looks_ahead, count=1), ["64x64*3 resident, overlapped"]),
     "one_tile": (plain(197, 64, count=1), ["64x208*2 resident, direct", "128x112*2 resident"]),
     "refilled": (pytorch(-np.inf, batch=2, tokens=270), ["192x64*overlapped", "64x64*3 resident"]),
     "wide_heads": (plain(130, 128, count=1), ["128x80*overlapped"]),

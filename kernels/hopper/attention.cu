@@ -7,6 +7,7 @@
 // OVERLAPS    A tile's softmax runs beside the product of the tile before, which costs registers.
 // ONLY_SCALE  If defined, all that happens to a score is that it is multiplied by this positive number.
 // TERMS       Operands of the scores that vary by key alone. They are loaded ahead.
+// LEAD        If defined, query n sees no key from n + LEAD on, so later tiles are left out.
 // GUARDED     A row whose weights are NaN, as when it sees no key, gives zeros.
 // STAGED      Results leave by tensor copies, not from registers.
 #include "hopper/feed.cuh"
@@ -35,9 +36,16 @@ struct Place {
     const u32 blocks = (query_count(p) + 64 * GROUPS - 1) / (64 * GROUPS);
     const u32 block = in_direction(blockIdx.x, gridDim.x, p.backwards);
     head = block / blocks;
+#ifdef LEAD
+    // The rows with most to do go first.
+    first_row = (blocks - 1 - blockIdx.x % blocks) * (64 * GROUPS);
+    const int keys = min(key_count(p), first_row + 64 * GROUPS - 1 + LEAD);
+#else
     first_row = block % blocks * (64 * GROUPS);
+    const int keys = key_count(p);
+#endif
     groups = GROUPS == 1 ? 1 : min(GROUPS, (query_count(p) - first_row + 63) / 64);
-    steps = MOST_STEPS == 1 ? 1 : (key_count(p) + KEYS - 1) / KEYS;
+    steps = MOST_STEPS == 1 ? 1 : (keys + KEYS - 1) / KEYS;
   }
   __device__ int first_key(int step) const { return (steps - 1 - step) * KEYS; }
   // A thread holds two rows, and in each two of every eight columns.

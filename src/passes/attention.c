@@ -182,13 +182,19 @@ static Value *score_operand(const Speller *speller, Value *x, const Node *reader
 
 /* ---- The whole ---- */
 
+static Value *scaled(Value *x, double factor) {
+  return factor == 1 ? x : op_binary(SCALAR_MUL, x, op_scalar(x->graph, KILN_FLOAT32, factor));
+}
+
 static Value *respell_step(Speller *speller, Value *x, const Node *reader) {
   if (x->producer == speller->pattern.scoring) return speller->scores;
   const int step = attention_step_of(&speller->pattern, x);
   if (step < 0) return score_operand(speller, x, reader);
   if (speller->steps[step]) return speller->steps[step];
   const Node *node = x->producer;
-  Value *operands[3] = {0};
+  double factor = 1;
+  Value *unscaled = scaled_operand(node, &factor), *operands[3] = {0};
+  if (unscaled) return speller->steps[step] = scaled(respell_step(speller, unscaled, node), factor);
   for (int k = 0; k < node->inputs.count; k++) operands[k] = respell_step(speller, node_input(node, k), node);
   const bool casts = node_is_map(node, SCALAR_CAST);
   const kiln_type type = type_computed_in(x->type);
@@ -229,9 +235,7 @@ static Value *respell(Speller *speller) {
   key = by_token(for_heads(key, scoring, heads), true);
   const Shape scores = with_matrix_of(*heads, node_output(scoring)),
               result = with_matrix_of(*heads, node_output(mixing));
-  speller->scores = node_again(scoring, (Value *[]){query, key}, KILN_FLOAT32, &scores);
-  if (scale != 1)
-    speller->scores = op_binary(SCALAR_MUL, speller->scores, op_scalar(graph, KILN_FLOAT32, scale));
+  speller->scores = scaled(node_again(scoring, (Value *[]){query, key}, KILN_FLOAT32, &scores), scale);
   graph->origin = speller->pattern.logits->users.items[0]->origin;
   Value *weights = respell_weights(speller);
   graph->origin = mixing->origin;

@@ -119,6 +119,7 @@ bool fused_attention_match(const Site *site, FusedAttention *attention) {
       dim_range(attention->keys).max > INT32_MAX / 2)
     return false;
   index_unflatten(&heads, dim_index(result->graph->dims, "head", attention->heads), attention->head_index);
+  attention->lead = attention_lead(site, attention);
   attention->result_is_mapped = match_tensor(attention, result, false, &attention->result);
   return match_tensor(attention, node_input(pattern->scoring, 0), false, &attention->query) &&
          match_tensor(attention, node_input(pattern->scoring, 1), true, &attention->key) &&
@@ -232,6 +233,7 @@ void fused_attention_describe(Launch *launch, const Site *site, const FusedAtten
               launch_size(launch, attention->queries));
   text_format(&launch->code, "FN int key_count(const Params &p) { return %s; }\n",
               launch_size(launch, attention->keys));
+  if (!dim_same(attention->lead, attention->keys)) launch_define_size(launch, "LEAD", attention->lead);
   text_format(&launch->code, "FN void finish_results(const Params &p, float &a, float &b, ");
   describe_pair(&writer, node_output(pattern->mixing), attention->result.value, 0);
   describe_terms(&writer, term_count);

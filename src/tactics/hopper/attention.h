@@ -23,13 +23,16 @@ typedef struct FusedAttention {
   bool result_is_mapped; /* else only its value is set */
   Dim heads, queries, keys;
   Dim head_index[MAX_RANK];
-  double only_scale;                  /* 0 if more than that happens to the scores */
+  Dim lead;          /* query n gives no weight to the keys from n + lead on; from 1 to `keys` */
+  double only_scale; /* 0 if more than that happens to the scores */
   const Value *terms[MOST_KEY_TERMS]; /* operands of the scores that vary by key but not by query */
   int term_count;
 } FusedAttention;
 
 /* Whether the site starts with attention that the kernel can run. Units that only make its mask count too. */
 bool fused_attention_match(const Site *site, FusedAttention *attention);
+
+Dim attention_lead(const Site *site, const FusedAttention *attention);
 
 /* Writes what kernels/hopper/attention.cu reads, for tiles of `keys`, with so many terms loaded ahead. */
 void fused_attention_describe(Launch *launch, const Site *site, const FusedAttention *attention, int keys,

@@ -49,7 +49,10 @@ static bool fit(Choice *c, const DeviceInfo *device) {
 static double estimate(const Choice *c, const Site *site) {
   const FusedAttention *a = c->attention;
   const double in_turn = turns(site, block_count(c)), together = fmin(in_turn, c->resident);
-  const double steps = (double)ceil_div(dim_optimum(a->keys), c->keys), scores = 64 * steps * c->keys;
+  const double seen =
+      fmin((double)dim_optimum(a->keys),
+           (double)dim_optimum(dim_add(a->queries, dim_times(a->lead, 2))) / 2 + 32 * c->groups);
+  const double steps = ceil(seen / c->keys), scores = 64 * steps * c->keys;
   const double row_tiles = (double)ceil_div(dim_optimum(a->queries), 64);
   const double groups = row_tiles / ceil(row_tiles / c->groups), depth = a->key.size + row_halves(&a->value);
   const double multiplying = multiplying_seconds(site, 2 * scores * depth) * (1 + 16.0 / c->keys);
