@@ -161,6 +161,40 @@ def test_each_value_of_a_structural_input_gets_its_engine(device, capfd):
     check(session, g, g.feeds() | {"shape": np.array([2, 6])})
 
 
+def test_an_input_is_frozen_only_if_it_must_be(capfd):
+    g = Graph()
+    g.output(g.Slice(g.input("x", ["length"]), g.input("start", [1], np.int64), [6]), "y")
+    session = start(g, "cpu", verbose=True)
+    for first in (1, 4, 2):
+        check(session, g, g.feeds(length=8) | {"start": np.array([first])})
+    assert builds(capfd) == 1
+
+
+def test_a_profile_for_no_input_is_pointed_out(capfd):
+    start(
+        affine(),
+        "cpu",
+        verbose=True,
+        **{f"trt_profile_{end}_shapes": "z:1x4" for end in ("min", "opt", "max")},
+    )
+    assert '"z" has a profile, but is no subgraph' in capfd.readouterr().err
+
+
+def test_local_functions_and_overridable_weights():
+    g = Graph()
+    weight = g.weight(4)
+    g.input(weight, [4])
+    g.output(g.Neg(g.node("Square", g.Add(g.input("x", [4]), weight), domain="local")), "y")
+    model, body = g.model(), [onnx.helper.make_node("Mul", ["a", "a"], ["b"])]
+    model.functions.append(
+        onnx.helper.make_function("local", "Square", ["a"], ["b"], body, model.opset_import[:1])
+    )
+    session = start(model.SerializeToString(), "cpu")
+    assert layout(session) == (1, [])
+    for feeds in (g.feeds(), {"x": g.feeds()["x"]}):
+        check(session, model, feeds)
+
+
 def test_sizes_from_data(device):
     g = Graph()
     g.output(g.NonZero(g.input("x", [6])), "y")

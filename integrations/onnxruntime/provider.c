@@ -16,6 +16,24 @@ static void release_subgraphs(OrtEp *self, OrtNodeComputeInfo **subgraphs, size_
   for (size_t i = 0; i < count; i++) subgraph_destroy((Subgraph *)subgraphs[i]);
 }
 
+static bool has_input(const Subgraph *subgraph, const char *name) {
+  for (size_t i = 0; i < subgraph->input_count; i++)
+    if (!strcmp(subgraph->inputs[i].name, name)) return true;
+  return false;
+}
+
+/* No error, since the input may be one that only ONNX Runtime's own nodes read. */
+static void warn_of_idle_profiles(const Provider *provider, OrtNodeComputeInfo **subgraphs, size_t count) {
+  for (int profile = 0; profile < provider->options.build.shape_count; profile++) {
+    const char *name = provider->options.build.shapes[profile].name;
+    bool used = false;
+    for (size_t i = 0; i < count; i++) used |= has_input((Subgraph *)subgraphs[i], name);
+    if (!used)
+      report(provider->logger, ORT_LOGGING_LEVEL_WARNING, "\"%s\" has a profile, but is no subgraph's input",
+             name);
+  }
+}
+
 static OrtStatus *compile(OrtEp *self, const OrtGraph **graphs, const OrtNode **fusions, size_t count,
                           OrtNodeComputeInfo **subgraphs, OrtNode **context_nodes) {
   for (size_t i = 0; i < count; i++) {
@@ -25,6 +43,7 @@ static OrtStatus *compile(OrtEp *self, const OrtGraph **graphs, const OrtNode **
     memset(subgraphs, 0, count * sizeof *subgraphs);
     return status;
   }
+  warn_of_idle_profiles((Provider *)self, subgraphs, count);
   return NULL;
 }
 

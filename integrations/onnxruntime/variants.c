@@ -118,10 +118,12 @@ static OrtStatus *build(const Subgraph *subgraph, const Variant *earlier, bool h
   settings.shapes = shapes;
   settings.shape_count = (int)subgraph->input_count;
   settings.examples = examples;
-  settings.example_count = example_count;
+  const Model *model = &subgraph->model;
+  /* Each value of a frozen input costs a build, so inputs are frozen only where nothing else will do. */
+  if (example_count && kiln_model_check(model->data, model->size, &settings))
+    settings.example_count = example_count;
   report(subgraph->provider->logger, ORT_LOGGING_LEVEL_INFO, "building an engine on %s%s", settings.device,
          earlier ? ", for a wider range of shapes" : "");
-  const Model *model = &subgraph->model;
   CHECK(from_kiln(kiln_build_from_memory(model->data, model->size, &settings, &variant->engine)));
   CHECK(from_kiln(kiln_context_create(variant->engine, &variant->context)));
   CHECK(describe(subgraph, variant));

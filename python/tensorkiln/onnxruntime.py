@@ -3,6 +3,7 @@
 session = tensorkiln.onnxruntime.session("resnet50.onnx", trt_fp16_enable=True)
 """
 
+import logging
 import os
 from typing import Any
 
@@ -51,6 +52,8 @@ def session(
     offered = devices()
     if device == "cuda" or (device is None and "device_id" in options):
         device = f"cuda:{options.pop('device_id', 0)}"
+    if device is None and list(offered) == ["cpu"]:
+        logging.getLogger("tensorkiln").warning("no NVIDIA GPU was found, so the CPU is used")
     device = device or next(iter(offered))
     if device not in offered:
         raise KilnError(f"there is no device {device!r}; use {', '.join(offered)}")
