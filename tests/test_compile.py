@@ -98,12 +98,21 @@ def depthwise_layers():
     return g
 
 
+def normalised_perceptron():
+    g = Graph(opset=20)
+    x = g.MatMul(g.input("input", ["batch", 128, 64]), g.weight(64, 768))
+    x = g.LayerNormalization(x, g.weight(768), g.weight(768))
+    g.output(g.Add(g.MatMul(g.Gelu(g.MatMul(x, g.weight(768, 3072))), g.weight(3072, 768)), x))
+    return g
+
+
 def sources_by_file(folder, searches):
     """What the builder compiles for layers of real sizes, by the file that holds the kernel."""
     resnet = small_resnet(size=224, width=64, blocks=(2, 2, 1), classes=1000)
     builds = [(resnet, "fp16", 1), (resnet, "fp16", 64), (resnet, "fp32", 8), (other_operators(), "fp16", 8)]
     builds += [(attention(128, 64, True), "fp16", 32), (attention(1500, 128, False), "fp16", 1)]
     builds += [(depthwise_layers(), "fp16", 1), (depthwise_layers(), "fp16", 32)]
+    builds += [(normalised_perceptron(), "fp16", batch) for batch in (1, 32)]
     for (graph, precision, batch), search in itertools.product(builds, searches):
         shapes = {
             name: [batch, *shape[1:]] for name, (shape, _) in graph.inputs.items() if shape[0] == "batch"

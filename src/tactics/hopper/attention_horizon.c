@@ -47,7 +47,7 @@ static bool as_position(Element element, int depth, Dim *position) {
     *position = node->sizes[0];
   } else {
     Dim a, b;
-    if ((!node_is_map(node, SCALAR_ADD) && !node_is_map(node, SCALAR_SUB)) ||
+    if (!node || (!node_is_map(node, SCALAR_ADD) && !node_is_map(node, SCALAR_SUB)) ||
         !as_position(operand_of(&element, 0), depth - 1, &a) ||
         !as_position(operand_of(&element, 1), depth - 1, &b))
       return false;

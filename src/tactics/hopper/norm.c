@@ -116,9 +116,10 @@ bool product_match_normalised(const Site *site, Product *product) {
   return true;
 }
 
-bool norm_fits(const Product *product, int tile_columns) {
+bool norm_fits(const Product *product, int tile_columns, bool loads_early) {
+  const int pieces = loads_early ? 1 : MOST_PIECES;
   return !product->inputs->norm->stored ||
-         ceil_div(product->columns, tile_columns) * MOST_PIECES * PIECE_CHANNELS >= product->inputs->channels;
+         ceil_div(product->columns, tile_columns) * pieces * PIECE_CHANNELS >= product->inputs->channels;
 }
 
 /* ---- Constants ---- */

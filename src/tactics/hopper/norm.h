@@ -16,7 +16,7 @@ struct Norm {
 bool product_match_normalised(const Site *site, Product *product);
 
 /* Whether tiles of this width can store the result among them, if they have to. */
-bool norm_fits(const Product *product, int tile_columns);
+bool norm_fits(const Product *product, int tile_columns, bool loads_early);
 
 /* Changes one column's weights into those for raw rows, and returns what the shift adds to its bias. */
 float norm_fold(const Norm *norm, float *weights, int64_t channels);

@@ -72,7 +72,7 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
     return;
   if (choice.product->inputs[0].group && choice.columns != GROUPED_COLUMNS) return;
   const bool normalises = choice.product->inputs->norm;
-  if (normalises && (choice.split > 1 || !norm_fits(choice.product, choice.columns))) return;
+  if (normalises && (choice.split > 1 || !norm_fits(choice.product, choice.columns, choice.one_tile))) return;
   if (!share_out_memory(&choice, site->device)) return;
   const char *name =
       arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s%s", choice.rows, choice.columns,
@@ -90,8 +90,8 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
 /* Two blocks fit a multiprocessor, so that the next layer's can wait beside this one's. */
 static void offer_small_tiles(const Site *site, const Product *product, Tactics *tactics) {
   for (int groups = 1; groups <= 2; groups++)
-    for (int columns = 16 * groups; columns <= 128 / groups; columns *= 2)
-      for (int split = 1; split <= 8 && split <= columns / 8; split *= 2) {
+    for (int columns = 16 * groups; columns <= 128 / groups; columns += columns < 64 ? 16 : 32)
+      for (int split = 1; split <= 8 && columns / 8 % split == 0; split *= 2) {
         Choice choice = {product, 64 * groups, columns, groups, 2, split, 1, .one_tile = true};
         const int64_t blocks = dim_optimum(block_count(&choice, site->device));
         if (split > 1 && product->steps < 2 * split) break;
