@@ -122,7 +122,7 @@ def perceptron(g):
 
 OVERLAPPING = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
 APART = {"kernel_shape": [2, 2], "strides": [2, 2]}
-# Each case with the tactics that it is there for. A real card, and the slow run, try all the others too.
+# Each case with the tactics that it is there for. The slow run tries all the others too.
 CASES = {
     "pointwise": (layer([3, 256, 7, 13], 256), ["wgmma 128x256*multicast", "wgmma 192x128*"]),
     "3x3": (layer([2, 128, 3, 7], 64, 3), ["wgmma 64x64*split 8*", "wgmma 64x16*resident, direct"]),
@@ -166,20 +166,20 @@ def check(name, gpu, caplog, monkeypatch, everything):
         engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", no_cache=True, **options)
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
     tried = re.findall(r"us \(guess[^)]*\) (.*)", caplog.text)
-    assert [kind for kind in kinds if not fnmatch.filter(tried, kind + ("*" if " for " in kind else " for *"))] == []
+    assert [
+        kind for kind in kinds if not fnmatch.filter(tried, kind + ("*" if " for " in kind else " for *"))
+    ] == []
     result = engine.run(feeds)
     assert_close(result, tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds), tolerance=3e-3)
     assert_close(engine.run(feeds), result, tolerance=0)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_kind_of_tactic(name, gpu, real_gpu, caplog, monkeypatch):
-    check(name, gpu, caplog, monkeypatch, everything=real_gpu)
+def test_each_kind_of_tactic(name, gpu, caplog, monkeypatch):
+    check(name, gpu, caplog, monkeypatch, everything=False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_every_tactic(name, gpu, real_gpu, caplog, monkeypatch):
-    if real_gpu:
-        pytest.skip("on a card, the test above has tried them all")
+def test_every_tactic(name, gpu, caplog, monkeypatch):
     check(name, gpu, caplog, monkeypatch, everything=True)
