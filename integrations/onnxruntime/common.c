@@ -6,6 +6,7 @@
 
 const OrtApi *ort;
 const OrtEpApi *ort_ep;
+const char *ort_version;
 
 enum { MESSAGE_BYTES = 4096 };
 

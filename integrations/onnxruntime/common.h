@@ -10,6 +10,7 @@
 /* Set when the library is registered. */
 extern const OrtApi *ort;
 extern const OrtEpApi *ort_ep;
+extern const char *ort_version;
 
 /* A status is NULL for success; otherwise its receiver owns it. */
 #define CHECK(call)                                                                                          \

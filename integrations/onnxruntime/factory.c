@@ -97,6 +97,7 @@ OrtStatus *CreateEpFactories(const char *registered_name, const OrtApiBase *base
   ort = base->GetApi(OLDEST_API);
   if (!ort) return base->GetApi(1)->CreateStatus(ORT_FAIL, "TensorKiln needs ONNX Runtime 1.23 or later");
   ort_ep = ort->GetEpApi();
+  ort_version = base->GetVersionString();
   factories[0] = &factory;
   *count = 1;
   return NULL;

@@ -49,6 +49,10 @@ static OrtStatus *judge(const Provider *provider, Arena *arena, const OrtGraph *
   if (owner && *owner) return failure(ORT_NOT_IMPLEMENTED, "%s has it already", owner);
   if (options_exclude(&provider->options, operator_type))
     return failure(ORT_NOT_IMPLEMENTED, "trt_op_types_to_exclude names %s", operator_type);
+  size_t captured;
+  CHECK(ort->Node_GetNumImplicitInputs(node, &captured));
+  if (captured && strverscmp(ort_version, "1.27") < 0)
+    return failure(ORT_NOT_IMPLEMENTED, "ONNX Runtime before 1.27 loses what a body reads from around it");
   LIST(arena, OrtValueInfo, outputs, Node, Outputs, node);
   for (size_t i = 0; i < outputs.count; i++)
     if (outputs.items[i]) CHECK(require_tensor(outputs.items[i], &(Declared){0}));
