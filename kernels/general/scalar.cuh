@@ -101,6 +101,13 @@ FN float fast_erf(float a) {
   return copysignf(1 - series * fast_exp2(a * a * -1.44269504f), a);
 }
 
+// The polynomial is a fit to the base 2 logarithm of the normal distribution's tail.
+FN float fast_gelu(float a) {
+  const float t = fminf(fabsf(a), 16);
+  const float high = -0.0521315607f + t * (0.00719432388f + t * -0.000487617792f);
+  return max_or_nan(a, 0) - t * fast_exp2(-1.00000509f + t * (-1.15098225f + t * (-0.459620141f + t * high)));
+}
+
 // As the host computes sizes.
 template <class T> FN T floor_div(T a, T b) { return b ? a / b - (a % b != 0 && (a < 0) != (b < 0)) : 0; }
 template <class T> FN T floor_mod(T a, T b) { return b ? a - floor_div(a, b) * b : 0; }

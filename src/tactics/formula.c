@@ -79,6 +79,9 @@ static bool takes_fast_form(const Formula *formula, const Node *node) {
 
 static const char *expand_map(Formula *formula, const Node *node, const Dim *index) {
   const kiln_type from = node_input(node, 0)->type, to = node_output(node)->type;
+  const bool may_be_fast = !formula->exact && type_computed_in(to) == KILN_FLOAT32;
+  const Value *gated = may_be_fast ? formula_gelu_operand(formula, node) : NULL;
+  if (gated) return formula_let(formula, to, "fast_gelu(%s)", broadcast_value(formula, gated, index));
   Text operands = {.arena = formula->arena};
   EACH(input, node->inputs)
     text_format(&operands, "%s%s", operands.length ? ", " : "", broadcast_value(formula, *input, index));

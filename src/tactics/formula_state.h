@@ -51,3 +51,5 @@ const char *formula_condition(Formula *formula, Dim condition);
 const char *formula_literal(Formula *formula, kiln_type type, const void *element); /* NULL for zero */
 /* A value from memory. */
 const char *formula_load(Formula *formula, const Value *value, const Dim *index);
+/* If the map ends a GELU whose nodes are all inside: what that is taken of. Else NULL. */
+const Value *formula_gelu_operand(const Formula *formula, const Node *node);
