@@ -5,6 +5,7 @@
 #include "tactics/unit.h"
 
 #include "base/table.h"
+#include "ir/attention_pattern.h"
 
 #include <stdlib.h>
 
@@ -237,16 +238,22 @@ typedef struct Task {
 } Task;
 typedef ARRAY(Task) Tasks;
 
-/* The first operand's group is pushed last, and so runs first. */
+static void push_source(Cutter *cutter, Tasks *tasks, const Value *value) {
+  if (!is_in_memory(cutter, value)) return;
+  while (value->producer && !state_of(cutter, value->producer)->own) value = node_input(value->producer, 0);
+  if (value->producer) PUSH(cutter->arena, *tasks, (Task){state_of(cutter, value->producer)->own, false});
+}
+
+/* The first operand's group is pushed last, and so runs first. Attention's weights are the exception: they
+ * come just before their product, so that one kernel can make and use them. */
 static void push_sources(Cutter *cutter, Tasks *tasks, const Group *group) {
+  AttentionPattern pattern;
+  const Value *weights = attention_match(group->anchor, &pattern) ? node_input(group->anchor, 0) : NULL;
+  if (weights) push_source(cutter, tasks, weights);
   for (int n = group->nodes.count - 1; n >= 0; n--)
-    for (int k = group->nodes.items[n]->inputs.count - 1; k >= 0; k--) {
-      const Value *value = node_input(group->nodes.items[n], k);
-      if (!is_in_memory(cutter, value)) continue;
-      while (value->producer && !state_of(cutter, value->producer)->own)
-        value = node_input(value->producer, 0);
-      if (value->producer) PUSH(cutter->arena, *tasks, (Task){state_of(cutter, value->producer)->own, false});
-    }
+    for (int k = group->nodes.items[n]->inputs.count - 1; k >= 0; k--)
+      if (node_input(group->nodes.items[n], k) != weights)
+        push_source(cutter, tasks, node_input(group->nodes.items[n], k));
 }
 
 /* Depth first, with a stack of its own: graphs can be deeper than a thread's. */
