@@ -55,6 +55,8 @@ ONE_KERNEL = [
     case("odd size", lambda g, x: g.Erf(x), [3, 101], marks=slow),
     case("scalar", lambda g, x: g.Exp(x), [], marks=slow),
     case("transpose", lambda g, x, y: g.Add(g.Transpose(x, perm=[0, 2, 1]), y), [2, 76, 20], [2, 20, 76]),
+    case("staged transpose", lambda g, x: g.Neg(g.Transpose(x, perm=[0, 2, 1])), [2, 104, 136]),
+    case("odd staged transpose", lambda g, x: g.Transpose(x, perm=[2, 0, 1]), [7, 15, 131], marks=slow),
     case("odd transpose", lambda g, x: g.Transpose(x, perm=[2, 1, 0]), [37, 3, 41], marks=slow),
     case("pixels to planes", lambda g, x: g.Transpose(x, perm=[0, 3, 1, 2]), [2, 6, 10, 3], marks=slow),
     case(

@@ -70,6 +70,8 @@ static const char *cast(Formula *formula, const char *x, kiln_type from, kiln_ty
 
 static bool takes_fast_form(const Formula *formula, const Node *node) {
   const kiln_type type = node_output(node)->type;
+  /* These two keep their relative precision, which is far beyond what FP16 shows. */
+  if (type == KILN_FLOAT16 && (node->scalar == SCALAR_EXP || node->scalar == SCALAR_SIGMOID)) return true;
   if (formula->exact || type_computed_in(type) != KILN_FLOAT32) return false;
   /* A quotient that stays FP32 may be a coordinate, about to be rounded down. */
   if (node->scalar == SCALAR_DIV) return type == KILN_FLOAT16;

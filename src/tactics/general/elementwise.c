@@ -1,10 +1,28 @@
 /* Units whose elements each stand alone: maps, views, pads, gathers and concatenations.
  *
  * Threads follow the result's layout, a vector each. An operand that lies crosswise is transposed in
- * registers: a thread takes a tile that is a vector both ways. */
+ * registers: a thread takes a tile that is a vector both ways. Or a block stages a larger tile in shared
+ * memory, which also serves sizes that allow no vectors. */
 #include "tactics/general/space.h"
 
-enum { THREADS = 128, BYTES_IN_FLIGHT = 16, MAX_REPEATS = 8, SECTOR_BYTES = 32 };
+enum { THREADS = 128, BYTES_IN_FLIGHT = 16, MAX_REPEATS = 8, SECTOR_BYTES = 32, LONG_RUN = 1024 };
+
+/* How a transposition is done. */
+typedef struct Crossing {
+  const char *name;
+  int along, across, group; /* see space_braid; in threads, or in elements if staged */
+  int staging_threads;      /* 0 in registers */
+  double efficiency;
+} Crossing;
+
+static const Crossing crossings[] = {{"registers", 8, 16, 1, 0, 0.75},
+                                     {"registers g16", 8, 16, 16, 0, 0.74},
+                                     {"registers 16x8 g8", 16, 8, 8, 0, 0.73},
+                                     {"staged 64x64", 64, 64, 1, 256, 0.72},
+                                     {"staged 64x64 g16", 64, 64, 16, 256, 0.76},
+                                     {"staged 64x64 g4096", 64, 64, 4096, 256, 0.70},
+                                     {"staged 128x64 g8", 128, 64, 8, 256, 0.69},
+                                     {"staged 128x128 g8", 128, 128, 8, 512, 0.68}};
 
 /* A box of the result, which one launch stores. */
 typedef struct Piece {
@@ -13,6 +31,7 @@ typedef struct Piece {
   Dim start;
   Preparer prepare;
   const void *state;
+  const Crossing *crossing;
 } Piece;
 
 /* A piece's shape, with an axis in two wherever operands are strided in its two digits. */
@@ -32,13 +51,17 @@ static Digits digits_of(const Shape *shape, const Probe *probe) {
   return digits;
 }
 
-/* The element at these digits, and its index in the result. */
-static const char *compute(const Site *site, Formula *formula, const Piece *piece, const Digits *digits,
-                           const Dim *at, Dim *index) {
+static void result_index(const Piece *piece, const Digits *digits, const Dim *at, Dim *index) {
   for (int k = 0; k < piece->shape.rank; k++) {
     index[k] = dim_add(dim_times(*at++, digits->radix[k]), k == piece->axis ? piece->start : dim_of(0));
     if (digits->radix[k] > 1) index[k] = dim_add(index[k], *at++);
   }
+}
+
+/* The element at these digits, and its index in the result. */
+static const char *compute(const Site *site, Formula *formula, const Piece *piece, const Digits *digits,
+                           const Dim *at, Dim *index) {
+  result_index(piece, digits, at, index);
   if (piece->prepare) piece->prepare(formula, index, piece->state);
   return formula_value(formula, site_result(site), index);
 }
@@ -76,39 +99,64 @@ static int crossing_axis(const Space *space, const Stream *stream) {
   return NO_AXIS;
 }
 
-static Space choose_space(const Streams *streams, const Shape *shape) {
-  const Stream *result = &streams->items[streams->count - 1], *crosswise = NULL;
-  Space space = space_create(shape, result->strides);
-  if (!space.run_count) return space;
-  EACH(stream, *streams)
-    if (stream != result && crossing_axis(&space, stream) != NO_AXIS && stream->bytes * 8 >= result->bytes &&
-        (!crosswise || crosswise->bytes < stream->bytes))
-      crosswise = stream;
-  if (!crosswise) {
-    space_vectorise(&space, 0, vector_width(streams), result->strides, NO_AXIS);
-    return space;
-  }
-  const int cross = crossing_axis(&space, crosswise), width = (int)min_of(16 / result->element_bytes, 8);
-  space_lengthen(&space, 0, (int64_t)8 * width, result->strides, cross);
-  space_vectorise(&space, 0, width, result->strides, cross);
+/* How a piece is gone through. */
+typedef struct Walk {
+  Digits digits;
+  Space space;
+  int element_bytes;    /* of the heaviest stream */
+  bool crosses;         /* an operand is contiguous along the second run */
+  bool all_large_cross; /* and none of any size along the first */
+} Walk;
+
+static void cross_runs(Space *space, const Stream *result, const Stream *crosswise) {
+  const int cross = crossing_axis(space, crosswise);
+  space_lengthen(space, 0, LONG_RUN, result->strides, cross);
+  space_vectorise(space, 0, (int)min_of(16 / result->element_bytes, 8), result->strides, cross);
   /* Where one vector is the whole run, neighbouring threads should store neighbouring vectors. */
   const bool single =
-      dim_is(space.runs->extent, space.runs->tile) && result->strides[cross] * result->element_bytes == 16;
+      dim_is(run_items(space->runs), 1) && result->strides[cross] * result->element_bytes == 16;
   const int64_t across = 16 / (crosswise->element_bytes * power_of_two_from(crosswise->strides[cross]));
-  space_cross(&space, cross, single ? 1 : (int)max_of(min_of(across, 8), 1), crosswise->strides);
-  return space;
+  space_cross(space, cross);
+  space_lengthen(space, 1, LONG_RUN, crosswise->strides, NO_AXIS);
+  space_vectorise(space, 1, single ? 1 : (int)max_of(min_of(across, 8), 1), crosswise->strides, NO_AXIS);
 }
 
-static void emit_piece(const Site *site, Recipe *recipe, const Piece *piece) {
+static Walk plan_walk(const Site *site, const Piece *piece) {
   const Digits whole = digits_of(&piece->shape, NULL);
   const Probe probe = probe_piece(site, piece, &whole);
-  const Digits digits = digits_of(&piece->shape, &probe);
-  const Streams streams = streams_of(site, piece, &digits);
-  const Space space = choose_space(&streams, &digits.shape);
-  const Dim items = space_items(&space);
-  const int lanes = space_lanes(&space);
+  Walk walk = {.digits = digits_of(&piece->shape, &probe), .all_large_cross = true};
+  const Streams streams = streams_of(site, piece, &walk.digits);
+  const Stream *result = &streams.items[streams.count - 1], *crosswise = NULL;
+  walk.space = space_create(&walk.digits.shape, result->strides);
+  walk.element_bytes = heaviest_stream(&streams)->element_bytes;
+  for (const Stream *stream = streams.items; stream < result && walk.space.run_count; stream++) {
+    if (stream->bytes * 8 < result->bytes) continue;
+    if (crossing_axis(&walk.space, stream) == NO_AXIS)
+      walk.all_large_cross = false;
+    else if (!crosswise || crosswise->bytes < stream->bytes)
+      crosswise = stream;
+  }
+  walk.crosses = crosswise;
+  if (crosswise)
+    cross_runs(&walk.space, result, crosswise);
+  else
+    space_vectorise(&walk.space, 0, vector_width(&streams), result->strides, NO_AXIS);
+  return walk;
+}
+
+static void emit_direct(const Site *site, Recipe *recipe, const Piece *piece, Walk *walk) {
+  Space *space = &walk->space;
+  if (walk->crosses) {
+    const Crossing *crossing = piece->crossing;
+    const int64_t across = dim_optimum(run_items(&space->runs[1]));
+    if (dim_optimum(run_items(space->runs)) > crossing->along && across > 1)
+      space_braid(space, crossing->along, (int)ceil_div(across, ceil_div(across, crossing->across)),
+                  crossing->group);
+  }
+  const Dim items = space_items(space);
+  const int lanes = space_lanes(space);
   /* Where vectors are short, a thread takes several items so that as many bytes are on their way. */
-  const int64_t wanted = ceil_div(BYTES_IN_FLIGHT, (int64_t)lanes * heaviest_stream(&streams)->element_bytes);
+  const int64_t wanted = ceil_div(BYTES_IN_FLIGHT, (int64_t)lanes * walk->element_bytes);
   const int64_t repeats =
       max_of(min_of(min_of(wanted, MAX_REPEATS), dim_optimum(items) / busy_threads(site)), 1);
   Kernel kernel = kernel_begin_body(site, recipe, dim_ceil_div(items, dim_of(THREADS * repeats)), THREADS);
@@ -117,8 +165,8 @@ static void emit_piece(const Site *site, Recipe *recipe, const Piece *piece) {
     const Dim item = kernel_guard_item(&kernel, dim_add(first, kernel.thread), items);
     for (int lane = 0; lane < lanes; lane++) {
       Dim at[MAX_RANK], index[MAX_RANK];
-      const Dim before = formula_guard(kernel.formula, space_index(&space, item, lane, at));
-      const char *element = compute(site, kernel.formula, piece, &digits, at, index);
+      const Dim before = formula_guard(kernel.formula, space_index(space, item, lane, at));
+      const char *element = compute(site, kernel.formula, piece, &walk->digits, at, index);
       formula_store(kernel.formula, site_result(site), index, element);
       formula_unguard(kernel.formula, before);
     }
@@ -127,28 +175,93 @@ static void emit_piece(const Site *site, Recipe *recipe, const Piece *piece) {
   kernel_end_body(&kernel);
 }
 
+/* Threads compute a patch along the second run, and store it along the first. */
+static void emit_staged(const Site *site, Recipe *recipe, const Piece *piece, Walk *walk) {
+  const Crossing *crossing = piece->crossing;
+  const Value *result = site_result(site);
+  Space *space = &walk->space;
+  const int sides[] = {crossing->along, crossing->across},
+            widths[] = {space->runs[0].tile, space->runs[1].tile};
+  const int patch = sides[0] * sides[1], threads = crossing->staging_threads, pitch = sides[1] + 1;
+  const kiln_type type = type_computed_in(result->type);
+  space->runs[0].tile = space->runs[1].tile = 1;
+  space_braid(space, sides[0], sides[1], crossing->group);
+  Kernel kernel = kernel_begin_body(site, recipe, dim_div(space_items(space), dim_of(patch)), threads);
+  Formula *formula = kernel.formula;
+  kernel.launch->step.shared_bytes = sides[0] * pitch * size_of(type);
+  formula_line(formula, "%s *patch = (%s *)shared_memory();", device_type(type), device_type(type));
+  for (int run = 1; run >= 0; run--) {
+    Text staging = {.arena = recipe->arena};
+    for (int k = 0; k < patch / threads; k++) {
+      const int width = widths[run];
+      const Dim position =
+          dim_plus(dim_times(dim_plus(kernel.thread, (int64_t)(k / width) * threads), width), k % width);
+      Dim place[2], at[MAX_RANK], index[MAX_RANK];
+      place[run] = dim_mod(position, dim_of(sides[run]));
+      place[!run] = dim_div(position, dim_of(sides[run]));
+      const Dim item =
+          dim_add(dim_times(kernel.block, patch), dim_add(dim_times(place[1], sides[0]), place[0]));
+      const char *slot = formula_integer(formula, dim_add(dim_times(place[0], pitch), place[1]));
+      formula_guard(formula, space_index(space, item, 0, at));
+      if (run) {
+        text_format(&staging, "patch[%s] = %s;\n  ", slot,
+                    compute(site, formula, piece, &walk->digits, at, index));
+      } else {
+        result_index(piece, &walk->digits, at, index);
+        formula_store(formula, result, index, formula_let(formula, type, "patch[%s]", slot));
+      }
+      formula_unguard(formula, dim_of(1));
+    }
+    if (run) formula_line(formula, "%ssync_block();", staging.chars);
+  }
+  kernel_end_body(&kernel);
+}
+
+static void emit_piece(const Site *site, Recipe *recipe, const Piece *piece) {
+  Walk walk = plan_walk(site, piece);
+  (piece->crossing->staging_threads ? emit_staged : emit_direct)(site, recipe, piece, &walk);
+}
+
 void emit_elementwise(const Site *site, Recipe *recipe, Preparer prepare, const void *state) {
-  emit_piece(site, recipe, &(Piece){.shape = site_result(site)->shape, .prepare = prepare, .state = state});
+  emit_piece(
+      site, recipe,
+      &(Piece){.shape = site_result(site)->shape, .prepare = prepare, .state = state, .crossing = crossings});
 }
 
 static int launch_count(const Node *root) {
   return root->op == OP_CONCAT ? (int)ceil_div(root->inputs.count, MAX_FUSED_PARTS) : 1;
 }
 
+static bool can_stage(const Site *site, const Walk *walk, const Crossing *crossing) {
+  const Run *runs = walk->space.runs;
+  const int bytes =
+      crossing->along * (crossing->across + 1) * size_of(type_computed_in(site_result(site)->type));
+  return walk->all_large_cross && bytes <= site->device->shared_per_block &&
+         dim_optimum(runs[0].extent) * 4 >= crossing->along * 3 &&
+         dim_optimum(runs[1].extent) * 4 >= crossing->across * 3;
+}
+
 static void propose(const Site *site, Tactics *tactics) {
   if (site->units->anchor) return;
-  offer(site, tactics, "vectors", estimate_seconds(site, launch_count(site_result(site)->producer), 0.85),
-        NULL, 0);
+  const int launches = launch_count(site_result(site)->producer);
+  const Walk walk = launches > 1 ? (Walk){0} : plan_walk(site, &(Piece){.shape = site_result(site)->shape});
+  if (!walk.crosses) {
+    offer(site, tactics, "vectors", estimate_seconds(site, launches, 0.95), crossings, sizeof *crossings);
+    return;
+  }
+  for (const Crossing *each = crossings; each < crossings + COUNT_OF(crossings); each++)
+    if (!each->staging_threads || can_stage(site, &walk, each))
+      offer(site, tactics, each->name, estimate_seconds(site, 1, each->efficiency), each, sizeof *each);
 }
 
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
-  (void)tactic;
   const Node *root = site_result(site)->producer;
+  Piece piece = {.shape = site_result(site)->shape, .crossing = tactic->choice};
   if (launch_count(root) == 1) {
-    emit_elementwise(site, recipe, NULL, NULL);
+    emit_piece(site, recipe, &piece);
     return;
   }
-  Piece piece = {.shape = site_result(site)->shape, .axis = root->axis};
+  piece.axis = root->axis;
   for (int first = 0; first < root->inputs.count; first += MAX_FUSED_PARTS) {
     Dim *size = &piece.shape.dims[root->axis];
     *size = dim_of(0);

@@ -119,6 +119,14 @@ static void choose_unroll(const Site *site, ReducePlan *plan) {
   }
 }
 
+/* 0 unless the node convolves with more than 3 x 3 taps, for which a thread loops and waits on each trip. */
+static int64_t wide_filter_taps(const Node *node) {
+  int64_t taps = 1;
+  for (int k = 0; node->op == OP_CONV && k < node->window.rank; k++)
+    taps *= dim_optimum(node->window.size[k]);
+  return taps > 9 ? taps : 0;
+}
+
 static void offer_once(const Site *site, Tactics *tactics, ReducePlan plan, double seconds) {
   choose_unroll(site, &plan);
   const char *split = plan.splits > 1 ? arena_format(site->arena, ", split %d ways", plan.splits) : "";
@@ -126,6 +134,7 @@ static void offer_once(const Site *site, Tactics *tactics, ReducePlan plan, doub
                                   plan.across, plan.across > 1 ? "s" : "", split);
   EACH(known, *tactics)
     if (!strcmp(known->name, name)) return;
+  seconds += 0.1e-6 * (double)wide_filter_taps(site->units->anchor) / plan.across;
   offer(site, tactics, name, seconds, &plan, sizeof plan);
 }
 
@@ -155,7 +164,7 @@ void reduce_propose(const Site *site, Tactics *tactics) {
   } else if (anchor->op == OP_WINDOW || anchor->op == OP_CONV) {
     const ReducePlan tiled = lay_out(site, true), plain = lay_out(site, false);
     const bool many = dim_optimum(space_items(&tiled.kept)) * 4 >= busy_threads(site);
-    const double efficiency = anchor->op == OP_WINDOW ? 0.8 : 0.4;
+    const double efficiency = anchor->op == OP_WINDOW ? 0.8 : wide_filter_taps(anchor) ? 0.15 : 0.4;
     offer_plan(site, tactics, many ? tiled : plain, 64, efficiency);
     offer_plan(site, tactics, many ? plain : tiled, 64, efficiency * 0.95);
     offer_plan(site, tactics, plain, 9, efficiency * 0.9);

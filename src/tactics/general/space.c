@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BRAID = 8, SHORT_AXIS = 8 };
+enum { SHORT_AXIS = 8 };
 
 static bool comes_before(int64_t stride, int64_t other) { return stride && (!other || stride < other); }
 
@@ -69,34 +69,51 @@ void space_tile(Space *space, int axis, int most) {
   for (run->tile = (int)max_of(most, 1); !dim_divisible(run->extent, run->tile);) run->tile--;
 }
 
-static Dim run_items(const Run *run) { return dim_div(run->extent, dim_of(run->tile)); }
-
-void space_cross(Space *space, int axis, int width, const int64_t *strides) {
+void space_cross(Space *space, int axis) {
   const int at = plain_run(space, axis);
-  if (at < 1) return;
   const Run crosswise = space->runs[at];
+  ASSERT(at >= 1);
   memmove(&space->runs[2], &space->runs[1], (size_t)(at - 1) * sizeof crosswise);
   space->runs[1] = crosswise;
-  space_lengthen(space, 1, (int64_t)BRAID * width, strides, NO_AXIS);
-  space_vectorise(space, 1, width, strides, NO_AXIS);
-  const int braid = space->runs->tile == 1 ? 2 * BRAID : BRAID;
-  if (dim_optimum(run_items(space->runs)) >= 2 * braid && dim_optimum(run_items(&space->runs[1])) > 1)
-    space->braid = braid;
 }
 
-/* The digits of an item's number, most significant first: one for each run, and a braid's in between. */
-static int digit_sizes(const Space *space, Dim *sizes) {
+void space_braid(Space *space, int along, int across, int group) {
+  const int64_t patches = max_of(ceil_div(dim_optimum(run_items(space->runs)), along), 1);
+  space->braid[0] = along;
+  space->braid[1] = across;
+  space->braid[2] = (int)ceil_div(patches, ceil_div(patches, group));
+}
+
+/* A digit of an item's number. It counts `weight` items along its run. */
+typedef struct Digit {
+  int run;
+  Dim size;
+  int64_t weight;
+} Digit;
+
+enum { MAX_DIGITS = MAX_RANK + 3 };
+
+/* The least significant comes first. */
+static int list_digits(const Space *space, Digit *digits) {
+  int64_t weights[MAX_RANK];
   int count = 0;
-  for (int at = space->run_count - 1; at >= 0; at--) {
-    if (at == 1 && space->braid) sizes[count++] = dim_ceil_div(run_items(space->runs), dim_of(space->braid));
-    sizes[count++] = at == 0 && space->braid ? dim_of(space->braid) : run_items(&space->runs[at]);
+  for (int at = 0; at < MAX_RANK; at++) weights[at] = 1;
+  for (; count < COUNT_OF(space->braid) && space->braid[0]; count++) {
+    digits[count] = (Digit){count % 2, dim_of(space->braid[count]), weights[count % 2]};
+    weights[count % 2] *= space->braid[count];
+  }
+  for (int k = 0; k < space->run_count; k++) {
+    const int at = space->braid[0] && k < 2 ? 1 - k : k;
+    digits[count++] =
+        (Digit){at, dim_ceil_div(run_items(&space->runs[at]), dim_of(weights[at])), weights[at]};
   }
   return count;
 }
 
 Dim space_items(const Space *space) {
-  Dim sizes[MAX_RANK + 1], items = dim_of(1);
-  for (int k = digit_sizes(space, sizes) - 1; k >= 0; k--) items = dim_mul(items, sizes[k]);
+  Digit digits[MAX_DIGITS];
+  Dim items = dim_of(1);
+  for (int k = list_digits(space, digits) - 1; k >= 0; k--) items = dim_mul(items, digits[k].size);
   return items;
 }
 
@@ -107,21 +124,20 @@ int space_lanes(const Space *space) {
 }
 
 Dim space_index(const Space *space, Dim item, int lane, Dim *index) {
-  Dim sizes[MAX_RANK + 1], digits[MAX_RANK + 1] = {0}, exists = dim_of(1);
-  const int count = digit_sizes(space, sizes);
-  for (int k = 0; k < count; k++) {
-    digits[k] = k == count - 1 ? item : dim_mod(item, sizes[count - 1 - k]);
-    item = dim_div(item, sizes[count - 1 - k]);
+  Digit digits[MAX_DIGITS];
+  Dim places[MAX_RANK] = {0}, exists = dim_of(1);
+  const int count = list_digits(space, digits);
+  for (const Digit *digit = digits; digit < digits + count; digit++) {
+    const Dim number = digit == digits + count - 1 ? item : dim_mod(item, digit->size);
+    places[digit->run] = dim_add(places[digit->run], dim_times(number, digit->weight));
+    item = dim_div(item, digit->size);
   }
-  if (space->braid) {
-    digits[0] = dim_add(digits[0], dim_times(digits[2], space->braid));
-    exists = dim_less(digits[0], run_items(space->runs));
-    memmove(&digits[2], &digits[3], (size_t)(count - 3) * sizeof *digits);
-  }
+  for (int at = 0; at < 2 && space->braid[0]; at++)
+    exists = dim_mul(exists, dim_less(places[at], run_items(&space->runs[at])));
   for (int axis = 0; axis < space->shape.rank; axis++) index[axis] = dim_of(0);
   for (int at = 0; at < space->run_count; at++) {
     const Run *run = &space->runs[at];
-    Dim position = dim_plus(dim_times(digits[at], run->tile), lane % run->tile);
+    Dim position = dim_plus(dim_times(places[at], run->tile), lane % run->tile);
     lane /= run->tile;
     for (int k = 0; k < run->axis_count; k++) {
       const Dim size = space->shape.dims[run->axes[k]];

@@ -16,7 +16,7 @@ typedef struct Space {
   Shape shape;
   Run runs[MAX_RANK];
   int run_count;
-  int braid; /* if not 0, items turn to the second run after this many along the first */
+  int braid[3]; /* see space_braid; zeros if there is none */
 } Space;
 
 /* How a tensor is reached: its strides with every size at the optimum. They guide choices and prove nothing.
@@ -37,8 +37,12 @@ void space_vectorise(Space *space, int run, int width, const int64_t *strides, i
 void space_lengthen(Space *space, int run, int64_t least, const int64_t *strides, int spared);
 /* Tiles the axis by its largest divisor up to `most`, unless it is tiled already. */
 void space_tile(Space *space, int axis, int most);
-/* Makes the axis the second run and braids the two, for a tensor that lies crosswise. */
-void space_cross(Space *space, int axis, int width, const int64_t *strides);
+/* Makes the axis the second run, for a tensor that lies crosswise. */
+void space_cross(Space *space, int axis);
+/* Orders the items of the first two runs in patches of `along` x `across`. About `group` patches follow each
+ * other along the first run before the next along the second. */
+void space_braid(Space *space, int along, int across, int group);
+static inline Dim run_items(const Run *run) { return dim_div(run->extent, dim_of(run->tile)); }
 
 Dim space_items(const Space *space);
 int space_lanes(const Space *space);
