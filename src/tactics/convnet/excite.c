@@ -3,8 +3,6 @@
 #include "tactics/convnet/tiling.h"
 #include "tactics/formula.h"
 
-#include <math.h>
-
 enum { THREADS = 256, RESIDENT = 2, MOST_WEIGHTS = 32 * THREADS, MOST_TOGETHER = 8 };
 
 typedef struct Cut {
@@ -39,11 +37,10 @@ static Cut cut_of(const Site *site, const Layer *layer) {
 
 double excite_seconds(const Site *site, const Layer *layer, Dim shares) {
   const Squeeze *squeeze = layer->squeeze;
-  const double adding = (double)(dim_optimum(shares) * squeeze->hidden) / THREADS * 12e-9;
-  const double bytes = squeeze->scaled.unit
-                           ? tensor_bytes_of(layer->stage.result) + tensor_bytes_of(squeeze->scaled.result)
-                           : 0;
-  return BETWEEN_KERNELS + 0.3e-6 + adding + moving_seconds(site->device, bytes);
+  const double adding = (double)(dim_optimum(shares) * squeeze->hidden) / THREADS * 40e-9;
+  const Value *scaled = squeeze->scaled.result;
+  return 1.5e-6 + adding +
+         (scaled ? moving_seconds(site, layer->stage.result) + moving_seconds(site, scaled) : 0);
 }
 
 static int64_t product_depth(const Node *product) {

@@ -5,7 +5,7 @@
 #include <math.h>
 
 enum {
-  MOST_TILINGS = 20,
+  MOST_TILINGS = 4, /* the best of these is within 3% of the best of all, on average */
   REGISTERS = 65536,
   MOST_REGISTERS = 255,
   MOST_UNROLLED_PRODUCTS = 1400,
@@ -63,7 +63,7 @@ NormTiling tiling_of_norm(const Layer *layer, const Tiling *t) {
 /* What one thread does, apart from its block. */
 typedef struct Walk {
   int steps, registers;
-  double instructions, loaded_bytes;
+  double instructions;
   int64_t strips; /* of an image */
 } Walk;
 
@@ -89,8 +89,25 @@ static Walk walk_of(const Site *site, const Layer *layer, const Tiling *t) {
       .instructions =
           results * (t->width * (taps + 2.0 * maps + 1) + 2) + input_rows * (span * (t->width + 2.0) + 12) +
           (unrolled ? 0 : steps * (4.0 * open_rows(layer) * layer->stride[ROW] + 12)) + taps * 2 + 80,
-      .loaded_bytes = (double)input_rows * span * pixel_bytes + 4.0 * taps * t->width,
       .strips = dim_optimum(tiling_strips(layer, t))};
+}
+
+/* Issuing instructions, waiting for loads and moving bytes hide behind one another, but not quite. */
+static double seconds_of(const Site *site, const Layer *layer, const Walk *walk, const Tiling *t,
+                         double instructions) {
+  const DeviceInfo *device = site->device;
+  const int64_t groups = ceil_div(layer->channels / t->width, t->lanes);
+  const double blocks =
+      (double)(dim_optimum(role_size(layer->x, IMAGE)) * ceil_div(walk->strips, t->strips) * groups);
+  const double turns = fmax(ceil(blocks / device->multiprocessors), 1), waves = ceil(turns / t->resident);
+  const double warps = tiling_threads(t) / 32.0, side_by_side = ceil(fmin(turns, t->resident) * warps / 4);
+  const double working = instructions * 256 * device->multiprocessors / device->fp32_flops; /* one warp */
+  const double issuing = ceil(turns * warps / 4) * working * (1 + 0.76 / side_by_side);
+  const double waiting = waves * (ceil((double)walk->steps / t->ahead) * 0.26e-6 + working);
+  const double scattered = groups > 1 ? 1 + 5.0 / (t->lanes * t->width) : 1;
+  const double moving = scattered * (moving_seconds(site, layer->x) +
+                                     (layer->weights ? moving_seconds(site, layer->stage.result) : 0));
+  return 0.65e-6 + 0.17e-6 * waves + cbrt(pow(issuing, 3) + pow(waiting, 3) + pow(moving, 3));
 }
 
 /* Sets the tiling's `resident` and `seconds`, if it fits the card. */
@@ -98,20 +115,18 @@ static bool estimate(const Site *site, const Layer *layer, const Walk *walk, Til
   const DeviceInfo *device = site->device;
   const int threads = tiling_threads(t), warps = threads / 32, shared = tiling_shared_bytes(site, layer, t);
   int registers = walk->registers;
-  double instructions = walk->instructions, tail = 0;
+  double instructions = walk->instructions;
   if (layer->norm) {
     const NormTiling n = tiling_of_norm(layer, t);
     if (!n.width) return false;
     registers = (int)max_of(
         registers, norm_values(layer, n) * (2 + stage_constant_count(site, &layer->norm->stage)) + 32);
-    instructions += norm_instructions(layer, t, n);
-    tail = 0.3e-6;
+    instructions += 2 * norm_instructions(layer, t, n); /* they wait on one another */
   } else if (layer->squeeze) {
     const int held =
         (int)round_up(ceil_div(3 * layer->squeeze->hidden * t->lanes * t->width, 2 * (int64_t)threads), 8);
     registers += held / 2;
     instructions += 60 + 2 * held;
-    tail = 0.2e-6;
   }
   /* Each quarter of a multiprocessor has its own registers and issues its own warps' instructions. */
   const int64_t room = REGISTERS / 32 / 4 / round_up(registers, 8) * 4;
@@ -119,20 +134,7 @@ static bool estimate(const Site *site, const Layer *layer, const Walk *walk, Til
                             device->shared_per_multiprocessor / (shared + 1024));
   if (registers > MOST_REGISTERS || t->resident < 1 || shared > device->shared_per_block) return false;
 
-  const double blocks = (double)(dim_optimum(role_size(layer->x, IMAGE)) * ceil_div(walk->strips, t->strips) *
-                                 ceil_div(layer->channels / t->width, t->lanes));
-  const double turns = fmax(ceil(blocks / device->multiprocessors), 1), waves = ceil(turns / t->resident);
-  const double side_by_side = ceil(fmin(turns, t->resident) * warps / 4);
-  const double cycle = 256.0 * device->multiprocessors / device->fp32_flops;
-  const double issuing = ceil(turns * warps / 4) * instructions * cycle * (1.15 + 0.5 / side_by_side);
-  const double row_bytes = (double)t->lanes * t->width * (double)kiln_type_size(layer->x->type);
-  const double loading =
-      turns * threads * walk->loaded_bytes / (fmin(32 * t->width, 64) * fmin(row_bytes / 64, 1)) * cycle;
-  const double waiting =
-      waves * (ceil((double)walk->steps / t->ahead) * 0.3e-6 + tail + instructions * cycle);
-  const double moving = moving_seconds(
-      device, tensor_bytes_of(layer->x) + (layer->weights ? tensor_bytes_of(layer->stage.result) : 0));
-  t->seconds = BETWEEN_KERNELS + cbrt(pow(issuing, 3) + pow(loading, 3) + pow(waiting, 3) + pow(moving, 3));
+  t->seconds = seconds_of(site, layer, walk, t, instructions);
   return true;
 }
 

@@ -32,15 +32,9 @@ void excite_emit(const Site *site, const Layer *layer, Address shares, Dim share
 /* The weights of one of the squeeze's products: FP16 [result][depth], the depth padded to a multiple of 8. */
 Address squeeze_weights(Recipe *recipe, const Node *product);
 
-/* ---- Estimates. Their constants are fitted to an H100's timings. ---- */
-
-#define BETWEEN_KERNELS 1.2e-6
-
-/* Tensors that fit the L2 cache mostly stay in it. */
-static inline double moving_seconds(const DeviceInfo *device, double bytes) {
-  return bytes / device->bytes_per_second * (bytes > 0.8 * (double)device->l2_bytes ? 1.05 : 0.6);
-}
-
-static inline double tensor_bytes_of(const Value *value) {
-  return (double)dim_optimum(shape_elements(&value->shape)) * (double)kiln_type_size(value->type);
+/* Reading or writing it once. The constants of all estimates here are fitted to an H100's timings. */
+static inline double moving_seconds(const Site *site, const Value *value) {
+  const double bytes =
+      (double)dim_optimum(shape_elements(&value->shape)) * (double)kiln_type_size(value->type);
+  return 1.1 * bytes / site->device->bytes_per_second;
 }
