@@ -9,9 +9,35 @@
 typedef struct Narrowing {
   kiln_type type;
   Table copies; /* of the values that must keep their type */
+  Table wide;   /* products */
 } Narrowing;
 
-static bool is_product(const Node *node) { return node->op == OP_CONV || node->op == OP_MATMUL; }
+static bool is_within(const Value *constant, double limit) {
+  const int64_t count = dim_optimum(shape_elements(&constant->shape));
+  int beyond = 0;
+  if (constant->type == KILN_FLOAT32) { /* weights come by the million */
+    const float *values = constant->data, most = (float)limit;
+#pragma omp simd reduction(| : beyond)
+    for (int64_t i = 0; i < count; i++) beyond |= fabsf(values[i]) > most;
+    return !beyond;
+  }
+  for (int64_t i = 0; i < count; i++)
+    beyond |= fabs(element_as_double(constant->data, constant->type, (size_t)i)) > limit;
+  return !beyond;
+}
+
+/* Whether it is a product that takes narrow operands. One whose weights would overflow stays wide. */
+static bool is_product(const Narrowing *narrowing, const Node *node) {
+  return (node->op == OP_CONV || node->op == OP_MATMUL) &&
+         !table_find(&narrowing->wide, &node, sizeof(Node *));
+}
+
+static void find_wide_products(Narrowing *narrowing, const Graph *graph) {
+  EACH(node, graph->nodes)
+    EACH(input, (*node)->inputs)
+      if (is_product(narrowing, *node) && (*input)->data && !is_within(*input, type_highest(narrowing->type)))
+        *table_slot(&narrowing->wide, node, sizeof(Node *)) = *node;
+}
 
 static bool only_moves(const Node *node) {
   return node->op == OP_VIEW || node->op == OP_RESHAPE || node->op == OP_CONCAT || node->op == OP_PAD ||
@@ -22,21 +48,17 @@ static bool fixes_types(const Node *node) {
   return node_body_count(node) || node->op == OP_SUPPRESS || node_is_map(node, SCALAR_BITCAST);
 }
 
-static bool may_narrow(const Value *value) {
+static bool may_narrow(const Narrowing *narrowing, const Value *value) {
   if (value->type != KILN_FLOAT32 || !value->producer || value->is_output || fixes_types(value->producer))
     return false;
   EACH(user, value->users)
-    if (fixes_types(*user)) return false;
+    if (fixes_types(*user) || table_find(&narrowing->wide, user, sizeof(Node *))) return false;
   return true;
 }
 
 /* Leaves room for a sum or a product with an ordinary activation. */
 static bool is_moderate(const Value *constant, kiln_type type) {
-  const int64_t count = dim_optimum(shape_elements(&constant->shape));
-  for (int64_t i = 0; i < count; i++)
-    if (!(fabs(element_as_double(constant->data, constant->type, (size_t)i)) <= sqrt(type_highest(type))))
-      return false;
-  return true;
+  return is_within(constant, sqrt(type_highest(type)));
 }
 
 static bool is_tame(const Node *node) {
@@ -61,7 +83,7 @@ static bool is_tame(const Node *node) {
 }
 
 /* A residual stream: a tensor that gains a whole layer's result. Attention scores are no such result. */
-static bool adds_layer(const Node *node, kiln_type type) {
+static bool adds_layer(const Narrowing *narrowing, const Node *node) {
   if (!node_is_map(node, SCALAR_ADD) || !shape_same(&node_input(node, 0)->shape, &node_input(node, 1)->shape))
     return false;
   EACH(input, node->inputs) {
@@ -69,7 +91,9 @@ static bool adds_layer(const Node *node, kiln_type type) {
     while (source && source->op == OP_MAP && source->inputs.count == 2 &&
            (node_input(source, 0)->data || node_input(source, 1)->data))
       source = node_input(source, node_input(source, 0)->data != NULL)->producer;
-    if ((*input)->type == type && source && is_product(source) && node_input(source, 1)->data) return true;
+    if ((*input)->type == narrowing->type && source && is_product(narrowing, source) &&
+        node_input(source, 1)->data)
+      return true;
   }
   return false;
 }
@@ -91,29 +115,33 @@ static bool read_only_narrow(const Value *value, kiln_type type) {
   return true;
 }
 
-static bool feeds_product(const Value *value) {
+static bool feeds_product(const Narrowing *narrowing, const Value *value) {
   EACH(user, value->users)
-    if (is_product(*user)) return true;
+    if (is_product(narrowing, *user)) return true;
   return false;
 }
 
-static void narrow_values(Graph *graph, kiln_type type) {
+static void narrow_values(Narrowing *narrowing, Graph *graph) {
+  const kiln_type type = narrowing->type;
+  find_wide_products(narrowing, graph);
   for (int i = graph->nodes.count - 1; i >= 0; i--) {
     Value *result = node_output(graph->nodes.items[i]);
-    if (may_narrow(result) && (feeds_product(result) || read_only_narrow(result, type))) result->type = type;
+    if (may_narrow(narrowing, result) && (feeds_product(narrowing, result) || read_only_narrow(result, type)))
+      result->type = type;
   }
   EACH(at, graph->nodes) {
     Node *node = *at;
-    if (may_narrow(node_output(node)) &&
-        (is_product(node) || adds_layer(node, type) || follows_narrow_operands(node, type)))
+    if (may_narrow(narrowing, node_output(node)) &&
+        (is_product(narrowing, node) || adds_layer(narrowing, node) || follows_narrow_operands(node, type)))
       node_output(node)->type = type;
-    for (int body = 0; body < node_body_count(node); body++) narrow_values(node->control.bodies[body], type);
+    for (int body = 0; body < node_body_count(node); body++)
+      narrow_values(narrowing, node->control.bodies[body]);
   }
 }
 
 static Value *copy_wide_operands(Node *node, void *state) {
   Narrowing *narrowing = state;
-  if (!is_product(node)) return NULL;
+  if (!is_product(narrowing, node)) return NULL;
   EACH(input, node->inputs) {
     if ((*input)->type != KILN_FLOAT32 || (*input)->data) continue;
     Value **copy = (Value **)table_slot(&narrowing->copies, &(*input)->id, sizeof(*input)->id);
@@ -127,6 +155,7 @@ static Value *copy_wide_operands(Node *node, void *state) {
 }
 
 void pass_narrow_precision(Graph *graph, kiln_type type) {
-  narrow_values(graph, type);
-  graph_rewrite(graph, copy_wide_operands, &(Narrowing){type, {.arena = graph->arena}});
+  Narrowing narrowing = {type, {.arena = graph->arena}, {.arena = graph->arena}};
+  narrow_values(&narrowing, graph);
+  graph_rewrite(graph, copy_wide_operands, &narrowing);
 }

@@ -180,8 +180,8 @@ bool product_is_fetchable(const Product *product) {
     for (int direction = X; direction <= Y; direction++) {
       const int64_t lower = dim_optimum(input->pad[direction]),
                     upper = dim_optimum(product_last_window(product, input, direction));
-      if (input->stride[direction] > 8 || product_reach(input, direction) > 112 || lower > 112 ||
-          upper < -112 || upper > 112)
+      if (input->stride[direction] > 8 || product_reach(input, direction) > 112 || lower < -112 ||
+          lower > 112 || upper < -112 || upper > 112)
         return false;
     }
   }

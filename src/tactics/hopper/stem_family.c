@@ -55,7 +55,8 @@ static int patch_cells(const Choice *c) {
          (c->pixels + c->stem->reach - 1);
 }
 
-/* The last term is never read, but compute-sanitizer takes an operand's two overlapping halves to lie apart. */
+/* The last term is never read, but compute-sanitizer takes an operand's two overlapping halves to lie apart.
+ */
 static int shared_bytes(const Choice *c) { return 128 * c->pixels + 16 * patch_cells(c) + 16 * c->pixels; }
 
 static Dim tile_count(const Choice *c) {
