@@ -57,8 +57,10 @@ static bool may_narrow(const Narrowing *narrowing, const Value *value) {
 }
 
 /* Leaves room for a sum or a product with an ordinary activation. */
-static bool is_moderate(const Value *constant, kiln_type type) {
-  return is_within(constant, sqrt(type_highest(type)));
+static bool is_moderate_constant(const Value *value, kiln_type type) {
+  while (value->producer && (value->producer->op == OP_VIEW || value->producer->op == OP_RESHAPE))
+    value = node_input(value->producer, 0);
+  return value->data && is_within(value, sqrt(type_highest(type)));
 }
 
 static bool is_tame(const Node *node) {
@@ -104,7 +106,7 @@ static bool follows_narrow_operands(const Node *node, kiln_type type) {
   EACH(input, node->inputs) {
     const Value *operand = *input;
     any |= operand->type == type;
-    if (operand->type == KILN_FLOAT32 && !(operand->data && is_moderate(operand, type))) return false;
+    if (operand->type == KILN_FLOAT32 && !is_moderate_constant(operand, type)) return false;
   }
   return any;
 }
