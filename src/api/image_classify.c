@@ -149,7 +149,8 @@ static void work(void *state, Lane *lane, size_t job) {
                                         .tensor = &batch->tensor,
                                         .decoder = run->decodes_on_gpu ? classifier->decoders[decoder] : NULL,
                                         .arena = lane->scratch,
-                                        .times = &lane->times});
+                                        .times = &lane->times,
+                                        .alone = lane->alone});
   lane_compute(lane, infer, batch, &batch->classes, result_bytes);
 
   const kiln_class *classes = (const kiln_class *)batch->classes.host->data;

@@ -118,7 +118,7 @@ kiln_status kiln_preprocess_files(kiln_imager *imager, const kiln_image_file *fi
     const Outcome *outcomes =
         loader_fill(imager->loader, &(Load){files, tensor->count, preprocessing, tensor,
                                             find_decoder(imager, decoder, files, tensor->count),
-                                            api_scratch(call), &(kiln_stage_times){0}});
+                                            api_scratch(call), &(kiln_stage_times){0}, .alone = true});
     for (int i = 0; i < tensor->count; i++) {
       if (outcomes[i].status) fail(outcomes[i].status, "%s", outcomes[i].error);
       if (placements) placements[i] = outcomes[i].placement;

@@ -193,6 +193,7 @@ static void take_turn(void *state) {
 void lane_compute(Lane *lane, void (*work)(void *), void *state, const Mirror *results, size_t bytes) {
   device_call(&lane->station->device, &lane->station->lock, take_turn,
               &(Turn){lane, work, state, results, bytes});
+  if (lane->alone) device_spin(&lane->station->device, lane->station->download);
   lane->times.download += span_wait(&lane->downloading);
   lane->times.compute += span_wait(&lane->computing);
 }
@@ -227,6 +228,7 @@ static void do_job(void *state) {
 static void work(void *state, int lane_index, size_t job) {
   const Running *running = state;
   Lane *lane = &running->pipeline->lanes[lane_index];
+  lane->alone = running->run->job_count == 1;
   device_call(&lane->station->device, NULL, do_job, &(Job){running->run, lane, job});
 }
 

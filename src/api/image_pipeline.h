@@ -19,6 +19,7 @@ typedef struct Lane {
   Arena *arena;   /* lasts as long as the pipeline */
   void *state;    /* made in it by the lane's first job */
   Arena *scratch; /* lasts until the next job */
+  bool alone;     /* in this run */
   Span computing, downloading;
   kiln_stage_times times;
 } Lane;

@@ -129,3 +129,7 @@ double span_wait(Span *span) {
   CU(cuEventElapsedTime(&milliseconds, span->begun, span->ended));
   return milliseconds / 1e3;
 }
+
+void device_spin(const ImageDevice *device, CUstream stream) {
+  if (device->gpu) CU(cuStreamSynchronize(stream));
+}

@@ -67,6 +67,9 @@ void span_precede(const Span *span, CUstream stream);
 /* Sleeps until the span has ended, and returns its length: 0 if that was returned before. */
 double span_wait(Span *span);
 
+/* For a thread that works alone: spins until `stream` is idle, since waking from span_wait takes 0.1 ms. */
+void device_spin(const ImageDevice *device, CUstream stream);
+
 /* Ends a span of host work, and returns its length. */
 static inline double span_stop(Span *span) {
   span_end(span, NULL);

@@ -60,6 +60,7 @@ static void flush_decoded(Loader *loader) {
   queue_preprocess(loader->device, loader->entries, loader->entry_count, load->preprocessing, load->tensor,
                    loader->stream);
   span_end(&loader->uploading, loader->stream);
+  if (load->alone) device_spin(loader->device, loader->stream);
   load->times->upload += span_wait(&loader->uploading);
   loader->entry_count = 0;
   loader->decoded_bytes = 0;

@@ -21,6 +21,7 @@ typedef struct Load {
   GpuDecoder *decoder;             /* or NULL */
   Arena *arena;                    /* for the outcomes */
   kiln_stage_times *times;         /* added to */
+  bool alone;                      /* no other thread is loading */
 } Load;
 
 typedef struct Loader Loader;

@@ -78,7 +78,10 @@ Picture picture_packed_at(const Picture *picture, void *memory) {
 
 static void copy_rows(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t bytes,
                       int rows) {
-  for (size_t y = 0; y < (size_t)rows; y++) memcpy(to + y * to_pitch, from + y * from_pitch, bytes);
+  /* One long copy goes round the cache, and rows do not. */
+  const bool whole = rows && to_pitch == bytes && from_pitch == bytes;
+  if (whole) memcpy(to, from, bytes * (size_t)rows);
+  for (size_t y = 0; !whole && y < (size_t)rows; y++) memcpy(to + y * to_pitch, from + y * from_pitch, bytes);
 }
 
 void picture_copy(const Picture *to, const Picture *from) {
