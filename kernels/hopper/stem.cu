@@ -2,13 +2,16 @@
 //
 // A block converts a patch of the input to cells of 8 halves: cell x of a row holds the STRIDE_X pixels from
 // x STRIDE_X on, with their channels, in PLANES planes. The windows of neighbouring results then lie one cell
-// apart, which is just how a product reads the columns of its right operand, so no window is ever copied.
-// The weights of 64 result channels are the left operand, and stay in registers.
+// apart, and a product reads them as the columns of its right operand, so no window is ever copied.
+// A product reads cells eight at a time, and slowly unless those are aligned. So a row is cut into 8 runs of
+// RUN pixels that lie interleaved: the next window of each is 8 cells on. The weights of 64 result channels
+// are the left operand, and stay in registers.
 #include "hopper/tiles.cuh"
 
 typedef Product::First Filter;
 constexpr int REACH = (Filter::TAPS_X + Filter::STRIDE_X - 1) / Filter::STRIDE_X; // cells under a filter row
-constexpr int CELLS = Filter::TAPS_Y * PLANES * REACH, STEPS = (CELLS + 1) / 2, PITCH = PIXELS + REACH - 1;
+constexpr int CELLS = Filter::TAPS_Y * PLANES * REACH, STEPS = (CELLS + 1) / 2, RUN = PIXELS / 8;
+constexpr int PITCH = 8 * (RUN + REACH - 1);
 constexpr int PATCH_ROWS =
     ((TILE_HEIGHT - 1) * POOL_STRIDE_Y + POOL_Y - 1) * Filter::STRIDE_Y + Filter::TAPS_Y;
 constexpr int PATCH_CELLS = PATCH_ROWS * PITCH, ROW_BYTES = PIXELS * 128;
@@ -18,6 +21,9 @@ struct Tile {
   int image, x, y;    // of its first stored pixel
   int conv_x, conv_y; // of the first convolution result under that
 };
+
+FN int pixel_at(u32 place) { return place % 8 * RUN + place / 8; }
+FN int place_of(u32 pixel) { return pixel % RUN * 8 + pixel / RUN; }
 
 // Memory latency is all this costs, so each thread has many loads in flight.
 FN void load_patch(const Params &p, const Tile &tile, uint4 *patch) {
@@ -32,7 +38,8 @@ FN void load_patch(const Params &p, const Tile &tile, uint4 *patch) {
       const int y = tile.conv_y * Filter::STRIDE_Y - Filter::pad_y(p) + cell / PITCH;
 #pragma unroll
       for (int k = 0; k < Filter::STRIDE_X * CHANNELS; k++) {
-        const int x = (tile.conv_x + cell % PITCH) * Filter::STRIDE_X - Filter::pad_x(p) + k / CHANNELS;
+        const int x =
+            (tile.conv_x + pixel_at(cell % PITCH)) * Filter::STRIDE_X - Filter::pad_x(p) + k / CHANNELS;
         const bool inside = (u32)x < INPUT_WIDTH && (u32)y < INPUT_HEIGHT;
         const float value = input(p, tile.image, k % CHANNELS, inside ? y : 0, inside ? x : 0);
         values[i][k] = inside ? value : 0;
@@ -69,7 +76,7 @@ FN void convolve_row(const Params &p, u32 (&halves)[PIXELS / 4], const u32 (&wei
 #pragma unroll
   for (int step = 0; step < STEPS; step++) {
     const int a = 2 * step, b = min(a + 1, CELLS - 1);
-    const int first = a / REACH * PITCH + a % REACH, second = b / REACH * PITCH + b % REACH;
+    const int first = a / REACH * PITCH + a % REACH * 8, second = b / REACH * PITCH + b % REACH * 8;
     mma(sums, weights[step], start + first + ((second - first) << 16));
   }
   mma_commit();
@@ -81,7 +88,7 @@ FN void convolve_row(const Params &p, u32 (&halves)[PIXELS / 4], const u32 (&wei
 #pragma unroll
     for (int e = 0; e < 2; e++) {
       const int x =
-          min(max(tile.conv_x + j / 2 * 8 + (int)threadIdx.x % 4 * 2 + e, 0), Product::width(p) - 1);
+          min(max(tile.conv_x + pixel_at(j / 2 * 8 + threadIdx.x % 4 * 2 + e), 0), Product::width(p) - 1);
       pair[e] = Product::finish(p, sums[2 * j + e], 0, tile.image, y, x,
                                 min(channel + j % 2 * 8, Product::COLUMNS - 1));
     }
@@ -109,7 +116,7 @@ FN void store_row(const Params &p, const u32 (&halves)[PIXELS / 4], const Tile &
     for (int tap = 0; tap < POOL_X; tap++) {
       // A tap outside the row repeats the nearest one inside, which changes no maximum.
       const int pixel = min(max(x * POOL_STRIDE_X + tap, -tile.conv_x), Product::width(p) - 1 - tile.conv_x);
-      const uint4 v = shared_vector(swizzled<64>(row + pixel * 128 + piece * 16));
+      const uint4 v = shared_vector(swizzled<64>(row + place_of(pixel) * 128 + piece * 16));
       most = tap ? max_eights(most, v) : v;
     }
     *(uint4 *)pooled(p, tile.image, y, tile.x + x, column + 8 * piece) = most;

@@ -52,7 +52,7 @@ static int convolution_rows(const Choice *c) {
 static int patch_cells(const Choice *c) {
   const ProductInput *input = &c->stem->product.inputs[0];
   return ((convolution_rows(c) - 1) * input->stride[Y] + input->taps[Y]) * c->stem->planes *
-         (c->pixels + c->stem->reach - 1);
+         (c->pixels + 8 * (c->stem->reach - 1));
 }
 
 /* The last term is never read, but compute-sanitizer takes an operand's two overlapping halves to lie apart.
