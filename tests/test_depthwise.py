@@ -156,7 +156,7 @@ def assert_right(engine, g, feeds, tolerance=3e-3):
 
 @pytest.fixture
 def build(gpu, caplog):
-    """The search checks each tactic of a kind against the general kernels, and warns of any that disagrees."""
+    """The search checks each tactic of a kind against the general kernels, and warns if they disagree."""
 
     def search(kind, g, precision="fp16", **options):
         options |= {"search": "exhaustive", "tactic_filter": kind, "no_cache": True}

@@ -15,7 +15,7 @@ constexpr int BLOCK_CHANNELS = LANES * WIDTH, GROUPS = (CHANNELS + BLOCK_CHANNEL
 constexpr int SQUEEZED = (BLOCK_CHANNELS + 7) / 8 * 8;
 typedef SmallProduct<HIDDEN, SQUEEZED> Squeezer;
 
-FN void squeeze(const Squeezer &squeezer, const float (&totals)[WIDTH], float *shares, u32 pitch) {
+FN void squeeze(const Squeezer &squeezer, const float (&totals)[WIDTH], float *shares, i64 pitch) {
   float *block_totals = (float *)shared_memory(), *strip_totals = block_totals + SQUEEZED;
 #pragma unroll
   for (int e = 0; e < WIDTH; e++) strip_totals[threadIdx.x * WIDTH + e] = totals[e];

@@ -69,23 +69,6 @@ static bool unit_holds(const Unit *unit, const Node *node) {
   return site_holds(&(Site){.units = unit}, 1, node);
 }
 
-/* Whether only the unit's maps and sums read the value, and so at the index that they are computed for. */
-static bool stays_in_place(const Unit *unit, const Value *value) {
-  EACH(user, value->users)
-    if (unit_holds(unit, *user) && (*user)->op != OP_MAP && (*user)->op != OP_REDUCE) return false;
-  return true;
-}
-
-/* Whether the unit's other nodes only spread single numbers or sizes. */
-static bool is_maps_and_sums(const Unit *unit) {
-  EACH(at, unit->nodes)
-    if ((*at)->op != OP_MAP && (*at)->op != OP_REDUCE && !dim_is(shape_elements(&node_output(*at)->shape), 1))
-      return false;
-  EACH(at, unit->nodes)
-    if ((*at)->op == OP_REDUCE && !stays_in_place(unit, node_output(*at))) return false;
-  return true;
-}
-
 /* ---- Normalisation ---- */
 
 static bool follow_transpose(const Node *view, Axes *axes) {
@@ -115,13 +98,14 @@ bool layer_add_norm(const Site *site, Layer *layer) {
     norm.stage.first = node_output(view);
   }
   const Value *x = norm.stage.first;
-  if (!site_keeps(&(Site){.units = unit}, 1, x) || !is_maps_and_sums(unit) || !stays_in_place(unit, x) ||
-      !shape_same(&x->shape, &norm.stage.result->shape) || !is_float_or_half(norm.stage.result))
+  if (!site_keeps(&(Site){.units = unit}, 1, x) || !shape_same(&x->shape, &norm.stage.result->shape) ||
+      !is_float_or_half(norm.stage.result))
     return false;
   EACH(at, unit->nodes) {
     const Node *node = *at;
-    if (node->op != OP_REDUCE) continue;
-    if (node->reduce.combiner != COMBINE_SUM || node->reduce.axes != 1U << norm.stage.axes.of[CHANNEL] ||
+    if (node->op == OP_MAP) continue; /* any other node could read another pixel */
+    if (node->op != OP_REDUCE || node->reduce.combiner != COMBINE_SUM ||
+        node->reduce.axes != 1U << norm.stage.axes.of[CHANNEL] ||
         !shape_same(&node_input(node, 0)->shape, &x->shape) || !is_float_or_half(node_output(node)))
       return false;
     norm.sums++;
@@ -208,7 +192,8 @@ static bool match_scaling(const Unit *unit, const Layer *layer, Squeeze *squeeze
 bool layer_add_squeeze(const Site *site, Layer *layer) {
   const Unit *units = site->units + layer->unit_count;
   const int left = site->unit_count - layer->unit_count;
-  if (left < 3 || summed_image(units) != layer->stage.result) return false;
+  const Value *image = left < 3 ? NULL : summed_image(units);
+  if (!image || image != layer->stage.result) return false;
   Squeeze squeeze = {.unit_count = 3, .products = {units[1].anchor, units[2].anchor}};
   const Value *sum = node_output(units->anchor);
   const Node *averaging = squeeze.averaging = value_only_user(sum);
