@@ -38,7 +38,7 @@ def block(norm, adds_normalised):
 
 
 CASES = {
-    "before": (layer_norm, False, ["128x192*"]),
+    "before": (layer_norm, False, ["192x192*", "128x96/1*"]),
     "after": (layer_norm, True, ["64x16*", "128x96/1*"]),
     "spelled_out": (spelled_out, False, ["64x96*direct*"]),
     "rms": (rms_norm, True, ["128x32/2*"]),

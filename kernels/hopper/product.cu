@@ -4,6 +4,7 @@
 // all
 //           that counts is the time from the last kernel's end. Otherwise blocks walk over the tiles.
 // SHARERS   Blocks of a cluster that take tiles above one another, and fetch their weights once.
+// THREADS   With a whole warpgroup for fetching, that lends its registers to three others.
 // SLOTS     Strips in shared memory for each warp's results; with none they leave from registers.
 #include "hopper/feed.cuh"
 #include "hopper/finish.cuh"
@@ -111,11 +112,11 @@ FN void multiply(Sums &sums, Rows &rows, const Block &block, Stages &ring, int w
 
 // Each block receives its columns from all, and adds them in rank order: the same bits on every run.
 FN void gather_split_sums(float (&sums)[TILE_COLUMNS / 2], const Block &block) {
-  constexpr int THREADS = 32 * WARPS;
+  constexpr int OWNERS = 32 * WARPS;
 #pragma unroll
   for (int j = 0; j < TILE_COLUMNS / 8; j++)
     cluster_store(
-        cluster_address(block.results + ((block.rank * OWNED + j % OWNED) * THREADS + threadIdx.x) * 16,
+        cluster_address(block.results + ((block.rank * OWNED + j % OWNED) * OWNERS + threadIdx.x) * 16,
                         j / OWNED),
         cluster_address(block.warp_barrier(0), j / OWNED), sums[4 * j], sums[4 * j + 1], sums[4 * j + 2],
         sums[4 * j + 3]);
@@ -123,10 +124,10 @@ FN void gather_split_sums(float (&sums)[TILE_COLUMNS / 2], const Block &block) {
   const float4 *received = (const float4 *)(shared_memory() + STAGES * STAGE_BYTES) + threadIdx.x;
 #pragma unroll
   for (int j = 0; j < OWNED; j++) {
-    float4 sum = received[j * THREADS];
+    float4 sum = received[j * OWNERS];
 #pragma unroll
     for (int rank = 1; rank < SPLIT; rank++) {
-      const float4 part = received[(rank * OWNED + j) * THREADS];
+      const float4 part = received[(rank * OWNED + j) * OWNERS];
       sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
     }
     sums[4 * j] = sum.x, sums[4 * j + 1] = sum.y, sums[4 * j + 2] = sum.z, sums[4 * j + 3] = sum.w;
@@ -184,9 +185,9 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
 }
 
 #if SPLIT * SHARERS > 1
-CLUSTER_KERNEL(32 * WARPS + 32, RESIDENT, CLUSTER) {
+CLUSTER_KERNEL(THREADS, RESIDENT, CLUSTER) {
 #else
-KERNEL(32 * WARPS + 32, RESIDENT) {
+KERNEL(THREADS, RESIDENT) {
 #endif
   const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   const Block block(p);
@@ -206,11 +207,15 @@ KERNEL(32 * WARPS + 32, RESIDENT) {
   sync_block();
   if (CLUSTER > 1) cluster_arrive(), cluster_wait();
 
-  if (warp == WARPS) {
+  constexpr bool LENDS = THREADS > 32 * WARPS + 32;
+  if (warp >= WARPS) {
+    if (LENDS) release_registers<32>();
+    if (LENDS && warp > WARPS) return;
     fill_stages(p, block, warp);
     if (elect_one()) produce(p, block);
     sync_warp();
   } else {
+    if (LENDS) claim_registers<160>();
     consume(p, block, warp, lane);
   }
   // A sharer's barriers must outlive the arrivals of the others.

@@ -3,12 +3,13 @@
 
 #include "ir/node.h"
 
-/* Before precision is chosen; it runs the three below. */
+/* Before precision is chosen; it runs the four below. */
 void pass_prepare_transformers(Graph *graph);
 
 void pass_shrink_broadcasts(Graph *graph);
 void pass_merge_projections(Graph *graph);
 void pass_unfold_patches(Graph *graph);
+void pass_drop_unread_rows(Graph *graph);
 
 /* After precision is chosen. Gives some values their layouts. */
 void pass_respell_attention(Graph *graph);

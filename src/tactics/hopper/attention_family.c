@@ -27,9 +27,8 @@ static Dim block_count(const Choice *c) {
 static bool fits_registers(const Choice *c) {
   const int scores = c->keys / 2 + c->terms * c->keys / 8, weights = c->keys / 4;
   const int sums = row_halves(&c->attention->value) / 2;
-  const int64_t needed = c->most_steps == 1 ? max_of(scores, weights + sums) + 40
-                         : c->overlaps      ? scores + sums + weights + 36
-                                            : scores + sums + 44;
+  const int64_t needed =
+      c->most_steps == 1 ? max_of(scores, weights + sums) + 40 : scores + sums + weights + 30;
   /* Operands that are loaded where they are used need room as well. */
   const int loading = c->attention->only_scale > 0 || c->terms ? 0 : 16;
   return needed + loading <= min_of(512 / (c->groups * c->resident) / 8 * 8, 255);
@@ -45,32 +44,29 @@ static bool fit(Choice *c, const DeviceInfo *device) {
          (!c->overlaps || c->most_steps > 1);
 }
 
-/* A warpgroup's products and softmax take turns; those of different warpgroups run side by side. */
+/* Fitted to an H100's timings. */
 static double estimate(const Choice *c, const Site *site) {
   const FusedAttention *a = c->attention;
-  const double in_turn = turns(site, block_count(c)), together = fmin(in_turn, c->resident);
-  const double seen =
-      fmin((double)dim_optimum(a->keys),
-           (double)dim_optimum(dim_add(a->queries, dim_times(a->lead, 2))) / 2 + 32 * c->groups);
-  const double steps = ceil(seen / c->keys), scores = 64 * steps * c->keys;
-  const double row_tiles = (double)ceil_div(dim_optimum(a->queries), 64);
-  const double groups = row_tiles / ceil(row_tiles / c->groups), depth = a->key.size + row_halves(&a->value);
-  const double multiplying = multiplying_seconds(site, 2 * scores * depth) * (1 + 16.0 / c->keys);
-  const double softmax = scores * (a->only_scale > 0 ? 4.2e-11 : c->terms ? 5e-11 : 6.5e-11) + steps * 4e-8;
-  const double fetching = in_turn * 2 * depth * (64 * groups + steps * c->keys) / MULTIPROCESSOR_INTAKE;
-  const double alone = multiplying * (c->overlaps ? 0.6 : 1) + softmax + steps * 1.5e-7 + 1e-6;
-  const double crowded = in_turn * groups * (fmax(multiplying, softmax) + 0.3 * fmin(multiplying, softmax));
-  const double storing = c->staged ? 1.5e-7 : in_turn * groups * 1e-7;
-  const double busy =
-      pow(pow(ceil(in_turn / together) * alone, 3) + pow(crowded, 3) + pow(fetching, 3), 1.0 / 3);
-  return kernel_seconds(site, a->unit_count, busy + storing);
+  const double in_turn = turns(site, block_count(c)),
+               row_tiles = (double)ceil_div(dim_optimum(a->queries), 64);
+  const double groups = row_tiles / ceil(row_tiles / c->groups);
+  const double seen = (double)dim_optimum(a->lead) + 32 * (row_tiles + c->groups);
+  const double steps = ceil(fmin((double)dim_optimum(a->keys), seen) / c->keys);
+  const double masking = a->only_scale > 0 ? 0 : c->terms ? 1.4e-9 : 2.4e-9;
+  const double per_key = 1.2e-9 + 2.15e-11 * (a->key.size + row_halves(&a->value)) + masking;
+  const double work = (steps * (c->keys * per_key + 4.3e-8) + 5.2e-7) * (0.97 + 0.03 * c->groups);
+  const double alone = groups * work + steps * c->keys * (c->overlaps ? 0.8e-9 : 1.3e-9) + 1.3e-7;
+  return kernel_seconds(site, a->unit_count,
+                        fmax(ceil(in_turn / c->resident) * alone, in_turn * groups * work));
 }
 
+/* With as many blocks to a multiprocessor as fit. */
 static void offer(const Site *site, Choice choice, Tactics *tactics) {
-  if (!fit(&choice, site->device)) return;
-  const char *name = arena_format(site->arena, "%dx%d, %d stages, %d resident%s%s", 64 * choice.groups,
-                                  choice.keys, choice.stages, choice.resident,
-                                  choice.overlaps ? ", overlapped" : "", choice.staged ? "" : ", direct");
+  for (choice.resident = 4 / choice.groups; !fit(&choice, site->device);)
+    if (--choice.resident == 0) return;
+  const char *name =
+      arena_format(site->arena, "%dx%d, %d stages, %d resident%s", 64 * choice.groups, choice.keys,
+                   choice.stages, choice.resident, choice.overlaps ? ", overlapped" : "");
   PUSH(site->arena, *tactics,
        (Tactic){.unit_count = choice.attention->unit_count,
                 .name = name,
@@ -79,21 +75,13 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
 }
 
 static void offer_blocks(const Site *site, const FusedAttention *attention, int keys, Tactics *tactics) {
-  static const struct {
-    int groups, resident;
-  } blocks[] = {{1, 2}, {1, 3}, {1, 4}, {2, 1}, {2, 2}, {3, 1}, {4, 1}};
   /* Results are staged where the warp's own queries were. */
-  const bool can_stage = attention->result_is_mapped && attention->value.width == attention->query.width &&
-                         attention->value.panels <= attention->query.panels;
-  for (int i = 0; i < COUNT_OF(blocks); i++) {
-    if (dim_range(attention->queries).max <= 64 * (int64_t)(blocks[i].groups - 1)) break;
-    for (int overlaps = 0; overlaps <= 1; overlaps++) {
-      Choice choice = {attention, keys, blocks[i].groups, blocks[i].resident, .overlaps = overlaps};
-      if (!can_stage || (i == 0 && turns(site, block_count(&choice)) <= 2)) offer(site, choice, tactics);
-      choice.staged = true;
-      if (can_stage) offer(site, choice, tactics);
-    }
-  }
+  const bool staged = attention->result_is_mapped && attention->value.width == attention->query.width &&
+                      attention->value.panels <= attention->query.panels;
+  const int64_t most_groups = min_of(ceil_div(dim_range(attention->queries).max, 64), 3);
+  for (int groups = 1; groups <= most_groups; groups++)
+    for (int overlaps = 0; overlaps <= 1; overlaps++)
+      offer(site, (Choice){attention, keys, groups, .overlaps = overlaps, .staged = staged}, tactics);
 }
 
 static void propose(const Site *site, Tactics *tactics) {
@@ -126,7 +114,8 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   launch_settings(launch, settings, COUNT_OF(settings));
   launch_define_neighbours(launch);
   fused_attention_describe(launch, site, c->attention, c->keys, c->terms, c->staged);
-  launch->step.grid[0] = block_count(c);
+  launch->step.grid[0] = dim_max(block_count(c), dim_of(site->device->multiprocessors));
+  launch_define_size(launch, "BLOCKS", block_count(c));
   launch->step.threads = 128 * c->groups;
   launch->step.shared_bytes = shared_bytes(c);
   launch->step.tensor_cores = true;

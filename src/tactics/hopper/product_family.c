@@ -105,10 +105,11 @@ static void offer_small_tiles(const Site *site, const Product *product, Tactics 
 static void offer_walking_tiles(const Site *site, const Product *product, Tactics *tactics) {
   static const struct {
     int rows, columns, groups, resident;
-  } tiles[] = {{128, 256, 2, 1}, {256, 128, 2, 1}, {128, 192, 2, 1}, {192, 128, 3, 1}, {128, 128, 2, 1},
-               {128, 128, 1, 2}, {256, 96, 2, 1},  {128, 96, 1, 2},  {256, 64, 2, 1},  {128, 64, 1, 2},
-               {128, 64, 1, 3},  {64, 256, 1, 1},  {64, 128, 1, 2},  {64, 128, 1, 3},  {64, 96, 1, 3},
-               {64, 64, 1, 2},   {64, 64, 1, 4},   {128, 48, 1, 3},  {128, 32, 1, 3},  {128, 16, 1, 4}};
+  } tiles[] = {{128, 256, 2, 1}, {256, 128, 2, 1}, {128, 192, 2, 1}, {192, 128, 3, 1}, {192, 192, 3, 1},
+               {128, 160, 2, 1}, {128, 128, 2, 1}, {128, 128, 1, 2}, {256, 96, 2, 1},  {128, 96, 1, 2},
+               {256, 64, 2, 1},  {128, 64, 1, 2},  {128, 64, 1, 3},  {64, 256, 1, 1},  {64, 128, 1, 2},
+               {64, 128, 1, 3},  {64, 96, 1, 3},   {64, 64, 1, 2},   {64, 64, 1, 4},   {128, 48, 1, 3},
+               {128, 32, 1, 3},  {128, 16, 1, 4}};
   for (int i = 0; i < COUNT_OF(tiles); i++)
     for (int sharers = 1; sharers <= 2; sharers++) {
       Choice choice = {product, tiles[i].rows, tiles[i].columns, tiles[i].groups, tiles[i].resident,
@@ -137,7 +138,9 @@ static void propose(const Site *site, Tactics *tactics) {
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const Choice *c = tactic->choice;
   Launch *launch = recipe_launch(recipe, "hopper/product.cu");
-  const Setting settings[] = {{"TILE_ROWS", c->rows},
+  launch->step.threads = 128 * c->groups + (c->groups == 3 && c->columns > 128 ? 128 : 32);
+  const Setting settings[] = {{"THREADS", launch->step.threads},
+                              {"TILE_ROWS", c->rows},
                               {"TILE_COLUMNS", c->columns},
                               {"GROUPS", c->groups},
                               {"RESIDENT", c->resident},
@@ -154,7 +157,6 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   if (c->product->inputs->norm) norm_describe(launch, c->product);
   launch->step.grid[0] = block_count(c, site->device);
   launch_define_neighbours(launch);
-  launch->step.threads = 128 * c->groups + 32;
   launch->step.shared_bytes = c->stages * stage_bytes(c) + c->result_bytes + BARRIER_BYTES;
   launch->step.tensor_cores = true;
 }
