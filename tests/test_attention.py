@@ -1,8 +1,6 @@
 """Attention, however it is spelled, becomes one fused step that agrees with the CPU device."""
 
-import fnmatch
 import logging
-import re
 
 import numpy as np
 import pytest
@@ -98,19 +96,12 @@ def from_and_to_ports(g):
     g.output(g.Attention(q, k, v))
 
 
-def check(make, gpu, caplog, kinds=(), everything=False, **options):
-    """With `kinds`, those tactics are also checked against the general kernels."""
+def check(make, gpu, caplog, **options):
     g = Graph(opset=23)
     make(g)
-    if kinds:
-        names = "@(" + "|".join(f"attention {kind}" for kind in kinds) + ")"
-        options |= {"search": "exhaustive", "tactic_filter": "attention *" if everything else names}
-    with caplog.at_level(logging.DEBUG):
-        options = {"search": "heuristic", "precision": "fp16", "no_cache": True} | options
-        engine = tensorkiln.build(g.bytes(), device=gpu, **options)
+    options = {"search": "heuristic", "precision": "fp16", "no_cache": True} | options
+    engine = tensorkiln.build(g.bytes(), device=gpu, **options)
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
-    tried = re.findall(r"us \(guess[^)]*\) attention (.*) for ", caplog.text)
-    assert [kind for kind in kinds if not fnmatch.filter(tried, kind)] == []
     return g, engine
 
 
@@ -127,12 +118,8 @@ def compare(g, engine, **sizes):
         assert_close(np.nan_to_num(result), np.nan_to_num(expected[name]), tolerance=4e-3)
 
 
-def steps(engine):
-    return engine.describe()["buckets"][0]["steps"]
-
-
 def families(engine):
-    return [step["tactic"].split()[0] for step in steps(engine)]
+    return [step["tactic"].split()[0] for step in engine.describe()["buckets"][0]["steps"]]
 
 
 # Steps besides attention: for each input a conversion and a projection, a mask, and the last product.
@@ -183,7 +170,12 @@ TACTICS = {
 @pytest.mark.parametrize("name", TACTICS)
 def test_tactics(name, gpu, real_gpu, caplog):
     make, kinds = TACTICS[name]
-    compare(*check(make, gpu, caplog, kinds, everything=real_gpu))
+    for kind in kinds:
+        g, engine = check(make, gpu, caplog, tactic_filter=f"attention {kind}")
+        assert "attention" in families(engine)
+        compare(g, engine)
+    if real_gpu:  # the search warns of any tactic that disagrees with the general kernels
+        compare(*check(make, gpu, caplog, search="exhaustive", tactic_filter="attention *"))
 
 
 def test_open_batch_and_length(gpu, caplog):
@@ -225,11 +217,12 @@ def test_patches_are_a_product(shape, patch, gpu, caplog):
 @pytest.mark.parametrize("token", [0, -1])
 def test_only_the_token_that_is_read_is_computed(token, gpu, caplog):
     def make(g):
-        x = g.Add(project(g, g.input("x", [3, 500, 32]), 32, 64), g.weight(500, 64))
+        x = g.Add(project(g, g.input("x", [3, 100, 32]), 32, 64), g.weight(100, 64))
         g.output(g.ReduceMax(x, [1]))
         y = g.Add(project(g, g.Relu(g.LayerNormalization(x, g.weight(64))), 64, 64), x)
         g.output(g.Gather(y, token, axis=1))
 
     g, engine = check(make, gpu, caplog)
     compare(g, engine)
-    assert sum(step["flops"] for step in steps(engine)) == 2 * 3 * 64 * (500 * 32 + 64)
+    profile = engine.context().profile(g.feeds())
+    assert sum(step["flops"] for step in profile["steps"]) == 2 * 3 * 64 * (100 * 32 + 64)

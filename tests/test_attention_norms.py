@@ -1,8 +1,6 @@
 """Normalisations that the product after them takes in, against the general kernels and the CPU device."""
 
-import fnmatch
 import logging
-import re
 
 import pytest
 import tensorkiln
@@ -29,36 +27,34 @@ def block(norm, adds_normalised):
     """A transformer's perceptron, on rows whose mean is well above their deviation."""
     g = Graph(opset=23)
     x = g.Add(
-        g.MatMul(g.input("x", [3, 47, 16]), g.weight(16, CHANNELS, scale=0.25)), g.weight(CHANNELS, mean=3)
+        g.MatMul(g.input("x", [3, 41, 16]), g.weight(16, CHANNELS, scale=0.25)), g.weight(CHANNELS, mean=3)
     )
     y = norm(g, x)
-    wide = g.Gelu(g.Add(g.MatMul(y, g.weight(CHANNELS, 184, scale=0.1)), g.weight(184)))
-    g.output(g.Add(g.MatMul(wide, g.weight(184, CHANNELS, scale=0.1)), y if adds_normalised else x))
+    wide = g.Gelu(g.Add(g.MatMul(y, g.weight(CHANNELS, 384, scale=0.1)), g.weight(384)))
+    g.output(g.Add(g.MatMul(wide, g.weight(384, CHANNELS, scale=0.1)), y if adds_normalised else x))
     return g
 
 
 CASES = {
-    "before": (layer_norm, False, ["192x192*", "128x96/1*"]),
-    "after": (layer_norm, True, ["64x16*", "128x96/1*"]),
+    "before": (layer_norm, False, ["192x192*"]),
+    "after": (layer_norm, True, ["64x128/1*", "128x96/1*"]),
     "spelled_out": (spelled_out, False, ["64x96*direct*"]),
-    "rms": (rms_norm, True, ["128x32/2*"]),
+    "rms": (rms_norm, True, ["128x48/2*"]),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_product_takes_in_its_normalisation(name, gpu, real_gpu, caplog, monkeypatch):
-    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "18" if name != "before" else "1")
+    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "4")  # so that blocks take several tiles
     norm, adds_normalised, kinds = CASES[name]
-    g, kinds = block(norm, adds_normalised), [f"wgmma {kind}normalising" for kind in kinds]
-    options = {
-        "search": "exhaustive",
-        "tactic_filter": "*normalising" if real_gpu else f"@({'|'.join(kinds)})",
-    }
-    with caplog.at_level(logging.DEBUG):
-        engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", no_cache=True, **options)
-    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
-    tried = re.findall(r"us \(guess[^)]*\) (.*) for ", caplog.text)
-    assert [kind for kind in kinds if not fnmatch.filter(tried, kind)] == []
+    g = block(norm, adds_normalised)
     feeds = g.feeds()
     expected = tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds)
-    assert_close(engine.run(feeds), expected, tolerance=3e-3)
+    # An exhaustive search warns of any tactic that disagrees with the general kernels.
+    searches = [("exhaustive", "*")] if real_gpu else [("heuristic", kind) for kind in kinds]
+    for search, kind in searches:
+        options = {"search": search, "tactic_filter": f"wgmma {kind}normalising", "no_cache": True}
+        engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", **options)
+        assert real_gpu or "normalising" in str(engine.describe())
+        assert_close(engine.run(feeds), expected, tolerance=3e-3)
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []

@@ -196,7 +196,6 @@ KERNEL(THREADS, RESIDENT) {
     Stages(block.barriers).init(WARPS);
     for (int i = 0; i < (Product::HAS_RESIDUAL && SLOTS ? WARPS : SPLIT > 1); i++)
       barrier_init(block.warp_barrier(i), 1);
-    if (SPLIT > 1) barrier_expect(block.warp_barrier(0), RESULT_BYTES);
     barrier_init_fence();
   } else if (threadIdx.x == 0) {
     prefetch_input_maps<Product>(p);
@@ -205,6 +204,7 @@ KERNEL(THREADS, RESIDENT) {
 #endif
   }
   sync_block();
+  if (SPLIT > 1 && threadIdx.x == 0) barrier_expect(block.warp_barrier(0), RESULT_BYTES);
   if (CLUSTER > 1) cluster_arrive(), cluster_wait();
 
   constexpr bool LENDS = THREADS > 32 * WARPS + 32;

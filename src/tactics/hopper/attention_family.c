@@ -115,7 +115,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   launch_define_neighbours(launch);
   fused_attention_describe(launch, site, c->attention, c->keys, c->terms, c->staged);
   launch->step.grid[0] = dim_max(block_count(c), dim_of(site->device->multiprocessors));
-  launch_define_size(launch, "BLOCKS", block_count(c));
+  launch_define_size(launch, "WORKERS", block_count(c));
   launch->step.threads = 128 * c->groups;
   launch->step.shared_bytes = shared_bytes(c);
   launch->step.tensor_cores = true;
