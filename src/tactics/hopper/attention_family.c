@@ -55,7 +55,7 @@ static double estimate(const Choice *c, const Site *site) {
   const double masking = a->only_scale > 0 ? 0 : c->terms ? 1.4e-9 : 2.4e-9;
   const double per_key = 1.2e-9 + 2.15e-11 * (a->key.size + row_halves(&a->value)) + masking;
   const double work = (steps * (c->keys * per_key + 4.3e-8) + 5.2e-7) * (0.97 + 0.03 * c->groups);
-  const double alone = groups * work + steps * c->keys * (c->overlaps ? 0.8e-9 : 1.3e-9) + 1.3e-7;
+  const double alone = groups * work + steps * c->keys * (c->overlaps ? 1.2e-9 : 1.3e-9) + 1.3e-7;
   return kernel_seconds(site, a->unit_count,
                         fmax(ceil(in_turn / c->resident) * alone, in_turn * groups * work));
 }
