@@ -2,19 +2,16 @@
 //
 // A block converts a patch of the input to cells of 8 halves: cell x of a row holds the STRIDE_X pixels from
 // x STRIDE_X on, with their channels, in PLANES planes. The windows of neighbouring results then lie one cell
-// apart, and a product reads them as the columns of its right operand, so no window is ever copied.
-// A product reads cells eight at a time, and slowly unless those are aligned. So a row is cut into 8 runs of
-// RUN pixels that lie interleaved: the next window of each is 8 cells on. The weights of 64 result channels
-// are the left operand, and stay in registers.
+// apart, which is just how a product reads the columns of its right operand, so no window is ever copied.
+// The weights of 64 result channels are the left operand, and stay in registers.
 #include "hopper/tiles.cuh"
 
 typedef Product::First Filter;
 constexpr int REACH = (Filter::TAPS_X + Filter::STRIDE_X - 1) / Filter::STRIDE_X; // cells under a filter row
-constexpr int CELLS = Filter::TAPS_Y * PLANES * REACH, STEPS = (CELLS + 1) / 2, RUN = PIXELS / 8;
-constexpr int PITCH = 8 * (RUN + REACH - 1);
+constexpr int CELLS = Filter::TAPS_Y * PLANES * REACH, STEPS = (CELLS + 1) / 2;
 constexpr int PATCH_ROWS =
     ((TILE_HEIGHT - 1) * POOL_STRIDE_Y + POOL_Y - 1) * Filter::STRIDE_Y + Filter::TAPS_Y;
-constexpr int PATCH_CELLS = PATCH_ROWS * PITCH, ROW_BYTES = PIXELS * 128;
+constexpr int ROW_BYTES = PIXELS * 128;
 constexpr int COLUMN_TILES = (Product::COLUMNS + 63) / 64;
 
 struct Tile {
@@ -22,37 +19,34 @@ struct Tile {
   int conv_x, conv_y; // of the first convolution result under that
 };
 
-FN int pixel_at(u32 place) { return place % 8 * RUN + place / 8; }
-FN int place_of(u32 pixel) { return pixel % RUN * 8 + pixel / RUN; }
-
-// Memory latency is all this costs, so each thread has many loads in flight.
+// A thread keeps to one of the PITCH cells of a row, so that it works out little but loads, and has many in
+// flight.
 FN void load_patch(const Params &p, const Tile &tile, uint4 *patch) {
-  constexpr int TURNS = (PATCH_CELLS + 127) / 128, TOGETHER = PLANES > 1 ? 3 : 6;
-  constexpr int BATCHES = (TURNS + TOGETHER - 1) / TOGETHER, BATCH = (TURNS + BATCHES - 1) / BATCHES;
+  constexpr int SIDE_BY_SIDE = 128 / PITCH, TURNS = (PATCH_ROWS + SIDE_BY_SIDE - 1) / SIDE_BY_SIDE;
+  constexpr int TOGETHER = 42 / (Filter::STRIDE_X * CHANNELS), BATCHES = (TURNS + TOGETHER - 1) / TOGETHER;
+  constexpr int BATCH = (TURNS + BATCHES - 1) / BATCHES;
+  const int cell = threadIdx.x % PITCH, left = (tile.conv_x + cell) * Filter::STRIDE_X - Filter::pad_x(p);
 #pragma unroll 1
-  for (int first = threadIdx.x; first < PATCH_CELLS; first += 128 * BATCH) {
+  for (int first = threadIdx.x / PITCH; first < PATCH_ROWS; first += SIDE_BY_SIDE * BATCH) {
     float values[BATCH][8 * PLANES] = {};
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      const u32 cell = first + 128 * i;
-      const int y = tile.conv_y * Filter::STRIDE_Y - Filter::pad_y(p) + cell / PITCH;
+      const int y = tile.conv_y * Filter::STRIDE_Y - Filter::pad_y(p) + first + SIDE_BY_SIDE * i;
 #pragma unroll
       for (int k = 0; k < Filter::STRIDE_X * CHANNELS; k++) {
-        const int x =
-            (tile.conv_x + pixel_at(cell % PITCH)) * Filter::STRIDE_X - Filter::pad_x(p) + k / CHANNELS;
-        const bool inside = (u32)x < INPUT_WIDTH && (u32)y < INPUT_HEIGHT;
-        const float value = input(p, tile.image, k % CHANNELS, inside ? y : 0, inside ? x : 0);
-        values[i][k] = inside ? value : 0;
+        const int x = left + k / CHANNELS;
+        if ((u32)x < INPUT_WIDTH && (u32)y < INPUT_HEIGHT)
+          values[i][k] = input(p, tile.image, k % CHANNELS, y, x);
       }
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++)
 #pragma unroll
       for (int plane = 0; plane < PLANES; plane++) {
-        const u32 cell = first + 128 * i;
+        const int row = first + SIDE_BY_SIDE * i;
         const float *v = values[i] + 8 * plane;
-        if (cell < PATCH_CELLS)
-          patch[(cell / PITCH * PLANES + plane) * PITCH + cell % PITCH] = make_uint4(
+        if (row < PATCH_ROWS)
+          patch[(row * PLANES + plane) * PITCH + cell] = make_uint4(
               pack_f16(v[0], v[1]), pack_f16(v[2], v[3]), pack_f16(v[4], v[5]), pack_f16(v[6], v[7]));
       }
   }
@@ -76,7 +70,7 @@ FN void convolve_row(const Params &p, u32 (&halves)[PIXELS / 4], const u32 (&wei
 #pragma unroll
   for (int step = 0; step < STEPS; step++) {
     const int a = 2 * step, b = min(a + 1, CELLS - 1);
-    const int first = a / REACH * PITCH + a % REACH * 8, second = b / REACH * PITCH + b % REACH * 8;
+    const int first = a / REACH * PITCH + a % REACH, second = b / REACH * PITCH + b % REACH;
     mma(sums, weights[step], start + first + ((second - first) << 16));
   }
   mma_commit();
@@ -88,7 +82,7 @@ FN void convolve_row(const Params &p, u32 (&halves)[PIXELS / 4], const u32 (&wei
 #pragma unroll
     for (int e = 0; e < 2; e++) {
       const int x =
-          min(max(tile.conv_x + pixel_at(j / 2 * 8 + threadIdx.x % 4 * 2 + e), 0), Product::width(p) - 1);
+          min(max(tile.conv_x + j / 2 * 8 + (int)threadIdx.x % 4 * 2 + e, 0), Product::width(p) - 1);
       pair[e] = Product::finish(p, sums[2 * j + e], 0, tile.image, y, x,
                                 min(channel + j % 2 * 8, Product::COLUMNS - 1));
     }
@@ -116,7 +110,7 @@ FN void store_row(const Params &p, const u32 (&halves)[PIXELS / 4], const Tile &
     for (int tap = 0; tap < POOL_X; tap++) {
       // A tap outside the row repeats the nearest one inside, which changes no maximum.
       const int pixel = min(max(x * POOL_STRIDE_X + tap, -tile.conv_x), Product::width(p) - 1 - tile.conv_x);
-      const uint4 v = shared_vector(swizzled<64>(row + place_of(pixel) * 128 + piece * 16));
+      const uint4 v = shared_vector(swizzled<64>(row + pixel * 128 + piece * 16));
       most = tap ? max_eights(most, v) : v;
     }
     *(uint4 *)pooled(p, tile.image, y, tile.x + x, column + 8 * piece) = most;
@@ -134,6 +128,9 @@ KERNEL(128, RESIDENT) {
     weights[step][0] = v.x, weights[step][1] = v.y, weights[step][2] = v.z, weights[step][3] = v.w;
   }
   const float2 bias = make_float2(Product::bias(p)[channel], Product::bias(p)[channel + 8]);
+  // The last columns of a product are not used, and read on past the patch.
+  uint4 *cells = (uint4 *)(shared_memory() + ROW_BYTES);
+  if (threadIdx.x < REACH) cells[PATCH_ROWS * PLANES * PITCH + threadIdx.x] = make_uint4(0, 0, 0, 0);
   wait_for_inputs();
 
   const u32 across = (POOLED_WIDTH + TILE_WIDTH - 1) / TILE_WIDTH,
@@ -144,7 +141,7 @@ KERNEL(128, RESIDENT) {
     const int x = index % across * TILE_WIDTH, y = index / across % down * TILE_HEIGHT;
     const Tile tile = {(int)(index / across / down), x, y, x * POOL_STRIDE_X - POOL_PAD_X,
                        y * POOL_STRIDE_Y - POOL_PAD_Y};
-    load_patch(p, tile, (uint4 *)(shared_memory() + ROW_BYTES));
+    load_patch(p, tile, cells);
     async_fence();
     sync_block();
     // Windows that overlap share one row, which is kept for the next.

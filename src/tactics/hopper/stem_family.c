@@ -9,7 +9,7 @@
 #include <math.h>
 
 /* The weights take 4 registers a step. */
-enum { MOST_STEPS = 16, MOST_PLANES = 2 };
+enum { MOST_STEPS = 16, MOST_PLANES = 2, MOST_REACH = 16 };
 
 typedef struct Stem {
   Product product;
@@ -21,6 +21,7 @@ typedef struct Stem {
 typedef struct Choice {
   const Stem *stem;
   int pixels;  /* of the convolution, in a tile's row */
+  int pitch;   /* cells in a row of the patch */
   int tile[2]; /* of the result */
   int resident;
 } Choice;
@@ -42,7 +43,7 @@ static bool match_stem(const Site *site, bool converts, Stem *stem) {
   stem->planes = (int)ceil_div(input->stride[X] * input->channels, 8);
   stem->reach = (int)ceil_div(input->taps[X], input->stride[X]);
   stem->steps = (int)ceil_div((int64_t)input->taps[Y] * stem->planes * stem->reach, 2);
-  return stem->steps <= MOST_STEPS;
+  return stem->steps <= MOST_STEPS && stem->reach <= MOST_REACH;
 }
 
 static int convolution_rows(const Choice *c) {
@@ -51,11 +52,10 @@ static int convolution_rows(const Choice *c) {
 
 static int patch_cells(const Choice *c) {
   const ProductInput *input = &c->stem->product.inputs[0];
-  return ((convolution_rows(c) - 1) * input->stride[Y] + input->taps[Y]) * c->stem->planes *
-         (c->pixels + 8 * (c->stem->reach - 1));
+  return ((convolution_rows(c) - 1) * input->stride[Y] + input->taps[Y]) * c->stem->planes * c->pitch;
 }
 
-/* The last term is never read, but compute-sanitizer takes an operand's two overlapping halves to lie apart.
+/* Products read a few cells past the patch, and compute-sanitizer takes them to read up to a row.
  */
 static int shared_bytes(const Choice *c) { return 128 * c->pixels + 16 * patch_cells(c) + 16 * c->pixels; }
 
@@ -72,7 +72,7 @@ static double estimate(const Choice *c, const Site *site) {
   const double multiplying =
       multiplying_seconds(site, convolution_rows(c) * 2048.0 * c->stem->steps * c->pixels);
   const double waiting =
-      0.8e-6 * ceil(patch_cells(c) / 768.0) + convolution_rows(c) * (0.1e-6 + 2e-9 * c->pixels);
+      0.8e-6 * ceil(patch_cells(c) / 896.0) + convolution_rows(c) * (0.1e-6 + 2e-9 * c->pixels);
   return kernel_seconds(site, c->stem->unit_count,
                         in_turn * (multiplying + waiting / fmin(in_turn, c->resident)));
 }
@@ -81,12 +81,13 @@ static void offer(const Site *site, const Stem *found, Tactics *tactics) {
   if (found->pool.result->type != KILN_FLOAT16 || !layout_has_aligned_rows(found->pool.result, 1)) return;
   const Stem *stem = arena_copy(site->arena, found, sizeof *found);
   const int64_t width = max_of(dim_optimum(image_size(stem->pool.result, X)), 1);
-  for (int pixels = 32; pixels <= 128; pixels *= 2)
+  for (int pitch = 32; pitch <= 128; pitch *= 2)
     for (int height = 1; height <= 8; height *= 2) {
-      const int64_t across = ceil_div(width, (pixels - stem->pool.size[X]) / stem->pool.stride[X] + 1);
-      Choice choice = {stem, 0, {(int)ceil_div(width, across), height}, 0};
+      const int64_t across =
+          ceil_div(width, (pitch - (stem->reach - 1) - stem->pool.size[X]) / stem->pool.stride[X] + 1);
+      Choice choice = {stem, 0, pitch, {(int)ceil_div(width, across), height}, 0};
       choice.pixels = (int)round_up((choice.tile[X] - 1) * stem->pool.stride[X] + stem->pool.size[X], 16);
-      if (pixels > 32 && choice.pixels <= pixels / 2) continue;
+      if (pitch > 32 && choice.pixels + stem->reach - 1 <= pitch / 2) continue;
       const int registers = 4 * stem->steps + choice.pixels * 3 / 4 + 50;
       choice.resident = (int)min_of(min_of(512 / registers, 5),
                                     site->device->shared_per_multiprocessor / (shared_bytes(&choice) + 1024));
@@ -157,6 +158,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
       {"CHANNELS", (int)stem->product.inputs[0].channels},
       {"PLANES", stem->planes},
       {"PIXELS", c->pixels},
+      {"PITCH", c->pitch},
       {"TILE_WIDTH", c->tile[X]},
       {"TILE_HEIGHT", c->tile[Y]},
       {"RESIDENT", c->resident},
