@@ -91,17 +91,20 @@ def test_im2col_loads_walk_rows_and_images(card, lower, upper, step):
     assert_array_equal(card.run(body, expected.shape, np.float16, tensor_map=tensor_map), expected)
 
 
-def test_tiled_stores_clip(card):
-    shared, target = numbered(16 * 32), card.upload(np.zeros((12, 40), np.float16))
+@pytest.mark.parametrize("width", [40, 35])
+def test_tiled_stores_clip_to_16_bytes(card, width):
+    shared, target = numbered(16 * 32), card.upload(np.full((12, 40), -1, np.float16))
     body = """((uint4 *)memory)[t] = ((uint4 *)p.in)[t];
     async_fence();
     sync_block();
     if (t == 0) { store_tile(p.map, base, 16, 2); store_commit(); store_wait_all(); }"""
-    tensor_map = card.tensor_map(target, (40, 12), (32, 16), 64)
+    tensor_map = card.tensor_map(target, (width, 12), (32, 16), 64)
     card.launch(card.bind(card.kernel(body, threads=64), card.upload(shared), None, tensor_map))
-    expected = np.zeros((12, 40), np.float16)
+    expected = np.full((12, 40), -1, np.float16)
     expected[2:, 16:] = shared[swizzled(2 * np.arange(shared.size), 64) // 2].reshape(16, 32)[:10, :24]
-    assert_array_equal(card.download(target, (12, 40), np.float16), expected)
+    stored = card.download(target, (12, 40), np.float16)
+    assert_array_equal(stored[:, :width], expected[:, :width])
+    assert_array_equal(stored == -1, expected == -1)
 
 
 def operand(shared, start, lines, span, leading, stride):

@@ -49,6 +49,16 @@ bool layout_has_aligned_rows(const Value *value, int axis) {
   return dim_divisible(layout->offset, aligned_elements(value));
 }
 
+bool layout_has_room_after_rows(const Value *value, int axis) {
+  const Value *owner = value->layout.owner;
+  const Dim end = dim_add(value->layout.offset, value->shape.dims[axis]);
+  if (dim_divisible(end, aligned_elements(value))) return true;
+  for (int k = 0; k < owner->shape.rank; k++)
+    if (dim_same(end, owner->shape.dims[k]) && layout_has_aligned_rows(owner, k))
+      return dim_divisible(owner->layout.elements, aligned_elements(value));
+  return false;
+}
+
 bool layout_is_matrix(const Value *value, int axis, Dim *pitch) {
   Shape others = value->shape;
   others.dims[axis] = dim_of(1);

@@ -30,7 +30,8 @@ static Value *split_convolution(Node *node, void *unused) {
   Value *a = node_input(join, 0), *b = node_input(join, 1);
   /* Tensor cores take channels 16 at a time. */
   if (is_slice(a) == is_slice(b) || !dim_is_constant(a->shape.dims[1]) ||
-      !dim_divisible(a->shape.dims[1], 16) || !dim_divisible(b->shape.dims[1], 16))
+      !dim_is_constant(b->shape.dims[1]) || !dim_divisible(a->shape.dims[1], 16) ||
+      !dim_divisible(b->shape.dims[1], 16))
     return NULL;
   /* The slice comes last, so that the other part's convolution stays next to the layer that makes it. */
   if (is_slice(b)) {

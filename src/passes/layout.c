@@ -108,6 +108,7 @@ static void place_operand(Placer *placer, const Node *node) {
   Value *operand = node_input(node, 0), *result = node_output(node);
   if (!result->layout.owner && ends_shuffle(placer, node)) own_as_wished(placer, result);
   if (!result->layout.owner || !can_place(operand, result) || value_only_user(operand) != node) return;
+  if (operand->type != result->type && node_is_map(operand->producer, SCALAR_BITCAST)) return;
   Layout layout = result->layout;
   if (node_is_transpose(node))
     for (int axis = 0; axis < operand->shape.rank; axis++)

@@ -10,6 +10,7 @@ typedef struct Narrowing {
   kiln_type type;
   Table copies; /* of the values that must keep their type */
   Table wide;   /* products */
+  Table exact;  /* nodes that pick elements for a comparison */
 } Narrowing;
 
 static bool is_within(const Value *constant, double limit) {
@@ -48,8 +49,33 @@ static bool fixes_types(const Node *node) {
   return node_body_count(node) || node->op == OP_SUPPRESS || node_is_map(node, SCALAR_BITCAST);
 }
 
+static bool only_picks(const Node *node) {
+  return only_moves(node) || node->op == OP_GATHER ||
+         (node->op == OP_REDUCE &&
+          (node->reduce.combiner == COMBINE_MAX || node->reduce.combiner == COMBINE_MIN));
+}
+
+static bool compares_tensors(const Node *node) {
+  return (node_is_map(node, SCALAR_EQUAL) || node_is_map(node, SCALAR_LESS) ||
+          node_is_map(node, SCALAR_LESS_EQUAL)) &&
+         node_input(node, 0) != node_input(node, 1) && !node_input(node, 0)->data &&
+         !node_input(node, 1)->data;
+}
+
+/* A maximum is located by comparing it with the elements that it came from. Rounded, it would match none. */
+static void find_exact_picks(Narrowing *narrowing, const Graph *graph) {
+  for (int i = graph->nodes.count - 1; i >= 0; i--) {
+    Node *node = graph->nodes.items[i];
+    EACH(user, node_output(node)->users)
+      if (only_picks(node) &&
+          (compares_tensors(*user) || table_find(&narrowing->exact, user, sizeof(Node *))))
+        *table_slot(&narrowing->exact, &node, sizeof(Node *)) = node;
+  }
+}
+
 static bool may_narrow(const Narrowing *narrowing, const Value *value) {
-  if (value->type != KILN_FLOAT32 || !value->producer || value->is_output || fixes_types(value->producer))
+  if (value->type != KILN_FLOAT32 || !value->producer || value->is_output || fixes_types(value->producer) ||
+      table_find(&narrowing->exact, &value->producer, sizeof(Node *)))
     return false;
   EACH(user, value->users)
     if (fixes_types(*user) || table_find(&narrowing->wide, user, sizeof(Node *))) return false;
@@ -126,6 +152,7 @@ static bool feeds_product(const Narrowing *narrowing, const Value *value) {
 static void narrow_values(Narrowing *narrowing, Graph *graph) {
   const kiln_type type = narrowing->type;
   find_wide_products(narrowing, graph);
+  find_exact_picks(narrowing, graph);
   for (int i = graph->nodes.count - 1; i >= 0; i--) {
     Value *result = node_output(graph->nodes.items[i]);
     if (may_narrow(narrowing, result) && (feeds_product(narrowing, result) || read_only_narrow(result, type)))
@@ -157,7 +184,7 @@ static Value *copy_wide_operands(Node *node, void *state) {
 }
 
 void pass_narrow_precision(Graph *graph, kiln_type type) {
-  Narrowing narrowing = {type, {.arena = graph->arena}, {.arena = graph->arena}};
+  Narrowing narrowing = {type, {.arena = graph->arena}, {.arena = graph->arena}, {.arena = graph->arena}};
   narrow_values(&narrowing, graph);
   graph_rewrite(graph, copy_wide_operands, &narrowing);
 }

@@ -175,7 +175,9 @@ static void each_stored_row(Copy *copy, void (*visit)(Copy *, unsigned, Span)) {
   int at[5];
   memcpy(at, copy->at, sizeof at);
   for (unsigned offset = 0; offset < copy->bytes; offset += row_bytes(&copy->map)) {
-    const Span span = clip_row(&copy->map, at, NULL);
+    Span span = clip_row(&copy->map, at, NULL);
+    span.bytes =
+        (span.bytes + CHUNK - 1) / CHUNK * CHUNK; /* the card writes whole chunks, past a row's end */
     if (span.bytes) visit(copy, offset, span);
     next_row(&copy->map, copy->at, at);
   }
