@@ -81,32 +81,22 @@ static bool has_plain_operands(const Atom *atom, AtomKind kind) {
          dim_is_modest(atom->b);
 }
 
-/* Digits have one form, x / c % m, so that they can be recombined. */
-static Dim open_quotient(Dim a, Dim b) {
-  const Atom *inner = dim_as_atom((Dim){0, a.sum});
-  Dim radix;
-  if (has_plain_operands(inner, ATOM_DIV) && (!a.offset || dim_range(inner->b).min > 0))
-    return dim_div(polynomial_add(inner->a, inner->b, a.offset), dim_mul(inner->b, b));
-  if (has_plain_operands(inner, ATOM_MOD) && !a.offset && divides_evenly(inner->b, b, &radix))
-    return dim_mod(dim_div(inner->a, b), radix);
-  return dim_atom(pool_of(a, b), ATOM_DIV, a, b, dim_of(0));
-}
-
-/* A remainder by a multiple of b changes nothing inside a remainder by b. */
-static Dim open_remainder(Dim a, Dim b) {
-  EACH_TERM(term, a) {
-    const Atom *inner = term->atoms[0];
-    Dim radix;
-    if (term->degree != 1 || !has_plain_operands(inner, ATOM_MOD)) continue;
-    if (divides_evenly(dim_times(inner->b, term->coefficient), b, &radix))
-      return dim_mod(polynomial_add(polynomial_add(a, term_dim(term), -1), inner->a, term->coefficient), b);
-  }
-  return dim_atom(pool_of(a, b), ATOM_MOD, a, b, dim_of(0));
-}
-
 static Division unsimplified(Dim a, Dim b) {
   DimPool *pool = pool_of(a, b);
   return (Division){dim_atom(pool, ATOM_DIV, a, b, dim_of(0)), dim_atom(pool, ATOM_MOD, a, b, dim_of(0))};
+}
+
+/* Digits have one form, x / c % m. Quotient and remainder are rewritten together or not at all, so that they
+ * can be recombined. */
+static Division open_division(Dim a, Dim b) {
+  const Atom *inner = dim_as_atom((Dim){0, a.sum});
+  Dim radix;
+  if (has_plain_operands(inner, ATOM_MOD) && !a.offset && divides_evenly(inner->b, b, &radix))
+    return (Division){dim_mod(dim_div(inner->a, b), radix), dim_mod(inner->a, b)};
+  Division open = unsimplified(a, b);
+  if (has_plain_operands(inner, ATOM_DIV) && (!a.offset || dim_range(inner->b).min > 0))
+    open.quotient = dim_div(polynomial_add(inner->a, inner->b, a.offset), dim_mul(inner->b, b));
+  return open;
 }
 
 static Division simplify(Dim a, Dim b) {
@@ -123,9 +113,7 @@ static Division simplify(Dim a, Dim b) {
   if (dim_range(b).min < 0)
     rest = unsimplified(left, b);
   else if (!cancel_some_factor(left, b, &rest))
-    rest = dim_is_modest(left) && dim_is_modest(b)
-               ? (Division){open_quotient(left, b), open_remainder(left, b)}
-               : unsimplified(left, b);
+    rest = dim_is_modest(left) && dim_is_modest(b) ? open_division(left, b) : unsimplified(left, b);
   return (Division){polynomial_add(split.quotient, rest.quotient, 1), rest.remainder};
 }
 

@@ -55,6 +55,8 @@ static void indices_simplify(void **state) {
   Dim x = dim_mod(i, w), y = dim_mod(dim_div(i, w), h), z = dim_div(dim_div(i, w), h);
   assert_dim(dim_add(dim_add(x, dim_mul(y, w)), dim_mul(z, dim_mul(h, w))), i);
   assert_dim(dim_less(z, dim_of(5)), dim_of(1));
+  Dim lane = dim_plus(dim_times(dim_mod(i, dim_of(49)), 8), 3);
+  assert_dim(dim_add(dim_times(over(lane, 7), 7), dim_mod(lane, dim_of(7))), lane);
   Dim row = dim_index(pool, "row", h), column = dim_index(pool, "column", w);
   Dim flat = dim_add(dim_mul(row, w), column);
   assert_dim(dim_div(flat, w), row);
