@@ -10,19 +10,16 @@ enum { THREADS = 128, BYTES_IN_FLIGHT = 16, MAX_REPEATS = 8, SECTOR_BYTES = 32, 
 /* How a transposition is done. */
 typedef struct Crossing {
   const char *name;
-  int along, across, group; /* see space_braid; in threads, or in elements if staged */
-  int staging_threads;      /* 0 in registers */
+  int along, across;   /* see space_braid; in threads, or in elements if staged */
+  int staging_threads; /* 0 in registers */
   double efficiency;
 } Crossing;
 
-static const Crossing crossings[] = {{"registers", 8, 16, 1, 0, 0.75},
-                                     {"registers g16", 8, 16, 16, 0, 0.74},
-                                     {"registers 16x8 g8", 16, 8, 8, 0, 0.73},
-                                     {"staged 64x64", 64, 64, 1, 256, 0.72},
-                                     {"staged 64x64 g16", 64, 64, 16, 256, 0.76},
-                                     {"staged 64x64 g4096", 64, 64, 4096, 256, 0.70},
-                                     {"staged 128x64 g8", 128, 64, 8, 256, 0.69},
-                                     {"staged 128x128 g8", 128, 128, 8, 512, 0.68}};
+static const Crossing crossings[] = {
+    {"transposed in registers", 8, 16, 0, 0.7}, {"staged 64x64", 64, 64, 256, 0.93},
+    {"staged 128x64", 128, 64, 256, 0.9},       {"staged 64x128", 64, 128, 256, 0.9},
+    {"staged 128x32", 128, 32, 256, 0.9},       {"staged 64x64 by 128", 64, 64, 128, 0.9},
+    {"staged 128x128", 128, 128, 512, 0.9}};
 
 /* A box of the result, which one launch stores. */
 typedef struct Piece {
@@ -150,8 +147,7 @@ static void emit_direct(const Site *site, Recipe *recipe, const Piece *piece, Wa
     const Crossing *crossing = piece->crossing;
     const int64_t across = dim_optimum(run_items(&space->runs[1]));
     if (dim_optimum(run_items(space->runs)) > crossing->along && across > 1)
-      space_braid(space, crossing->along, (int)ceil_div(across, ceil_div(across, crossing->across)),
-                  crossing->group);
+      space_braid(space, crossing->along, (int)ceil_div(across, ceil_div(across, crossing->across)));
   }
   const Dim items = space_items(space);
   const int lanes = space_lanes(space);
@@ -185,7 +181,7 @@ static void emit_staged(const Site *site, Recipe *recipe, const Piece *piece, Wa
   const int patch = sides[0] * sides[1], threads = crossing->staging_threads, pitch = sides[1] + 1;
   const kiln_type type = type_computed_in(result->type);
   space->runs[0].tile = space->runs[1].tile = 1;
-  space_braid(space, sides[0], sides[1], crossing->group);
+  space_braid(space, sides[0], sides[1]);
   Kernel kernel = kernel_begin_body(site, recipe, dim_div(space_items(space), dim_of(patch)), threads);
   Formula *formula = kernel.formula;
   kernel.launch->step.shared_bytes = sides[0] * pitch * size_of(type);

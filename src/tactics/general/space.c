@@ -77,13 +77,6 @@ void space_cross(Space *space, int axis) {
   space->runs[1] = crosswise;
 }
 
-void space_braid(Space *space, int along, int across, int group) {
-  const int64_t patches = max_of(ceil_div(dim_optimum(run_items(space->runs)), along), 1);
-  space->braid[0] = along;
-  space->braid[1] = across;
-  space->braid[2] = (int)ceil_div(patches, ceil_div(patches, group));
-}
-
 /* A digit of an item's number. It counts `weight` items along its run. */
 typedef struct Digit {
   int run;
@@ -91,23 +84,17 @@ typedef struct Digit {
   int64_t weight;
 } Digit;
 
-enum { MAX_DIGITS = MAX_RANK + 3 };
+enum { MAX_DIGITS = MAX_RANK + 2 };
 
 /* The least significant comes first. */
 static int list_digits(const Space *space, Digit *digits) {
-  int64_t weights[MAX_RANK];
-  int count = 0;
-  for (int at = 0; at < MAX_RANK; at++) weights[at] = 1;
-  for (; count < COUNT_OF(space->braid) && space->braid[0]; count++) {
-    digits[count] = (Digit){count % 2, dim_of(space->braid[count]), weights[count % 2]};
-    weights[count % 2] *= space->braid[count];
+  const int braided = space->braid[0] ? 2 : 0;
+  for (int at = 0; at < braided; at++) digits[at] = (Digit){at, dim_of(space->braid[at]), 1};
+  for (int at = 0; at < space->run_count; at++) {
+    const int weight = at < braided ? space->braid[at] : 1;
+    digits[braided + at] = (Digit){at, dim_ceil_div(run_items(&space->runs[at]), dim_of(weight)), weight};
   }
-  for (int k = 0; k < space->run_count; k++) {
-    const int at = space->braid[0] && k < 2 ? 1 - k : k;
-    digits[count++] =
-        (Digit){at, dim_ceil_div(run_items(&space->runs[at]), dim_of(weights[at])), weights[at]};
-  }
-  return count;
+  return braided + space->run_count;
 }
 
 Dim space_items(const Space *space) {

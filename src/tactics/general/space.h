@@ -16,7 +16,7 @@ typedef struct Space {
   Shape shape;
   Run runs[MAX_RANK];
   int run_count;
-  int braid[3]; /* see space_braid; zeros if there is none */
+  int braid[2]; /* see space_braid; zeros if there is none */
 } Space;
 
 /* How a tensor is reached: its strides with every size at the optimum. They guide choices and prove nothing.
@@ -39,9 +39,11 @@ void space_lengthen(Space *space, int run, int64_t least, const int64_t *strides
 void space_tile(Space *space, int axis, int most);
 /* Makes the axis the second run, for a tensor that lies crosswise. */
 void space_cross(Space *space, int axis);
-/* Orders the items of the first two runs in patches of `along` x `across`. About `group` patches follow each
- * other along the first run before the next along the second. */
-void space_braid(Space *space, int along, int across, int group);
+/* Orders the items of the first two runs in patches of `along` x `across`, which follow the first run. */
+static inline void space_braid(Space *space, int along, int across) {
+  space->braid[0] = along;
+  space->braid[1] = across;
+}
 static inline Dim run_items(const Run *run) { return dim_div(run->extent, dim_of(run->tile)); }
 
 Dim space_items(const Space *space);
