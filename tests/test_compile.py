@@ -89,6 +89,17 @@ def attention(tokens, size, masked):
     return g
 
 
+def filter_stack():
+    g = Graph()
+    x = g.input("input", ["batch", 3, 128, 128])
+    for channels, filters in [(3, 64), (64, 64), (64, 128)]:
+        x = g.Relu(g.conv(x, channels, filters, 3, pads=[1] * 4))
+    g.output(
+        g.DepthToSpace(g.conv(g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), 128, 48, 3), blocksize=4)
+    )
+    return g
+
+
 def depthwise_layers():
     g = Graph()
     x = g.Relu(g.conv(g.input("input", ["batch", 192, 28, 28]), 192, 192, 5, group=192, pads=[2] * 4))
@@ -111,6 +122,7 @@ def sources_by_file(folder, searches):
     resnet = small_resnet(size=224, width=64, blocks=(2, 2, 1), classes=1000)
     builds = [(resnet, "fp16", 1), (resnet, "fp16", 64), (resnet, "fp32", 8), (other_operators(), "fp16", 8)]
     builds += [(attention(128, 64, True), "fp16", 32), (attention(1500, 128, False), "fp16", 1)]
+    builds += [(filter_stack(), "fp16", 8)]
     builds += [(depthwise_layers(), "fp16", 1), (depthwise_layers(), "fp16", 32)]
     builds += [(normalised_perceptron(), "fp16", batch) for batch in (1, 32)]
     for (graph, precision, batch), search in itertools.product(builds, searches):
