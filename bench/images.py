@@ -148,9 +148,11 @@ class Bench:
     def throughput(self) -> None:
         """The command over a list that repeats the files, printing JSON."""
         engine = self.folder / "batch.engine"
-        self.build(self.options.model, (min(BATCH, self.options.count), 3, SIDE, SIDE)).save(engine)
+        batch = min(BATCH, self.options.count)
+        self.build(self.options.model, (batch, 3, SIDE, SIDE)).save(engine)
         for index, decoder in enumerate(self.options.decoders):
-            count = self.options.count // (5 if index else 1)
+            # Whole batches: the hybrid decoder rounds differently in one of 50 files or fewer.
+            count = -(-self.options.count // (8 if index else 1) // batch) * batch
             paths = [str(self.files[i % len(self.files)]) for i in range(count)]
             (self.folder / "list").write_text("\n".join(paths))
             command: list[str | Path] = [
@@ -194,7 +196,7 @@ class Bench:
         batch = np.random.default_rng(0).random((1, 3, *FRAME[:2]), np.float32)
         model = engine.context().time(dict.fromkeys(engine.inputs, batch), len(frames))
         slowest = max(min(times[stage] for times in alone) for stage in ("upload", "compute", "download"))
-        count = len(frames) * max(1, self.options.count // 10_000)
+        count = len(frames) * max(1, self.options.count // 5000)
         upscaler.upscale((frames * count)[:count], out=(results * count)[:count])
         seconds = upscaler.times["total"] / count
         print(f"{1 / seconds:.0f} frames/s: {slowest / seconds:.1%} of the slowest stage,")
@@ -213,7 +215,7 @@ def main() -> int:
     parser.add_argument("model", type=Path, help="ResNet-50")
     parser.add_argument("--upscaler", type=Path, help="an RGB super-resolution model")
     parser.add_argument("--photos", type=Path, help="a folder of real JPEG photos, for the checks")
-    parser.add_argument("--count", type=int, default=100_000, help="files; a fifth after one decoder")
+    parser.add_argument("--count", type=int, default=100_000, help="files; an eighth after one decoder")
     parser.add_argument("--decoders", type=lambda text: text.split(","), default="hardware,hybrid,cpu")
     parser.add_argument("--only", type=lambda text: text.split(","), default=parts, help=",".join(parts))
     parser.add_argument("--device", default="cuda")

@@ -5,8 +5,9 @@
 #include "image/codec.h"
 
 enum {
-  DECODERS_PER_GPU = 4, /* enough that the card's engines stay busy while each prepares its next batch */
-  GPU_BATCH = 128,      /* larger ones gain little, and every lane holds one */
+  DECODERS_PER_GPU = 4,  /* for the hybrid back end */
+  HARDWARE_DECODERS = 2, /* they keep the engines full, and each takes over 0.1 s to start */
+  GPU_BATCH = 128,       /* larger ones gain little, and every lane holds one */
   CPU_BATCH = 8
 };
 
@@ -23,6 +24,7 @@ typedef struct Batch {
   const kiln_classifier *classifier;
   const Station *station;
   Loader *loader;
+  GpuDecoder *decoder;
   Store *tensor_memory;
   Mirror classes;
 
@@ -117,6 +119,13 @@ static Batch *lane_batch(const kiln_classifier *classifier, Lane *lane) {
   return lane->state = arena_copy(lane->arena, &batch, sizeof batch);
 }
 
+static GpuDecoder *lane_decoder(const kiln_classifier *classifier, const Lane *lane) {
+  GpuDecoder **decoders =
+      classifier->decoders + (lane->station - classifier->pipeline.stations) * DECODERS_PER_GPU;
+  GpuDecoder *first_choice = decoders[lane->seat % HARDWARE_DECODERS];
+  return gpu_decoder_is_hardware(first_choice) ? first_choice : decoders[lane->seat % DECODERS_PER_GPU];
+}
+
 static void infer(void *state) {
   const Batch *batch = state;
   const kiln_classifier *classifier = batch->classifier;
@@ -140,17 +149,15 @@ static void work(void *state, Lane *lane, size_t job) {
   const size_t result_bytes = sizeof(kiln_class) * (size_t)classifier->ranking.top * (size_t)batch->count;
   mirror_reserve(&batch->classes, result_bytes);
 
-  const ptrdiff_t decoder =
-      (lane->station - pipeline->stations) * DECODERS_PER_GPU + lane->seat % DECODERS_PER_GPU;
-  batch->outcomes = loader_fill(batch->loader,
-                                &(Load){.files = run->files + first,
-                                        .count = batch->count,
-                                        .preprocessing = &pipeline->preprocessing,
-                                        .tensor = &batch->tensor,
-                                        .decoder = run->decodes_on_gpu ? classifier->decoders[decoder] : NULL,
-                                        .arena = lane->scratch,
-                                        .times = &lane->times,
-                                        .alone = lane->alone});
+  if (run->decodes_on_gpu && !batch->decoder) batch->decoder = lane_decoder(classifier, lane);
+  batch->outcomes = loader_fill(batch->loader, &(Load){.files = run->files + first,
+                                                       .count = batch->count,
+                                                       .preprocessing = &pipeline->preprocessing,
+                                                       .tensor = &batch->tensor,
+                                                       .decoder = run->decodes_on_gpu ? batch->decoder : NULL,
+                                                       .arena = lane->scratch,
+                                                       .times = &lane->times,
+                                                       .alone = lane->alone});
   lane_compute(lane, infer, batch, &batch->classes, result_bytes);
 
   const kiln_class *classes = (const kiln_class *)batch->classes.host->data;

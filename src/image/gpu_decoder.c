@@ -26,8 +26,9 @@ static Nvjpeg nvjpeg;
 static const LibrarySymbol symbols[] = {NVJPEG_SYMBOLS(LIBRARY_SYMBOL)};
 
 enum {
-  BYTES_TO_REPAY_START = 16 << 20, /* what a thread decodes in the time that nvJPEG takes to start */
+  BYTES_TO_REPAY_START = 64 << 20, /* what a thread decodes in the time that nvJPEG takes to start */
   SAMPLED_FILES = 16,
+  MIN_HYBRID_BATCH = 51, /* below this, nvJPEG decodes Huffman codes on the calling thread alone */
   PICTURE_ALIGNMENT = 256,
   MEMORY_PADDING = 1 << 20 /* spares nvJPEG a new allocation for each slightly larger batch */
 };
@@ -148,6 +149,15 @@ static void start(GpuDecoder *decoder) {
                 decoder->hardware ? "hardware" : "hybrid", seconds_now() - begun);
 }
 
+static void start_once(void *decoder) {
+  if (!((GpuDecoder *)decoder)->tried) start(decoder);
+}
+
+bool gpu_decoder_is_hardware(GpuDecoder *decoder) {
+  device_call(decoder->device, &decoder->lock, start_once, decoder);
+  return decoder->started && decoder->hardware;
+}
+
 static bool takes(const GpuDecoder *decoder, Bytes content) {
   if (!decoder->hardware) return true;
   int refused = 1;
@@ -189,7 +199,8 @@ static bool queue_decoding(const Batch *batch, GpuJpeg **jpegs, int count) {
 static void fill(void *state) {
   const Batch *batch = state;
   GpuDecoder *decoder = batch->decoder;
-  if (!decoder->tried) start(decoder);
+  start_once(decoder);
+  if (decoder->choice == KILN_DECODER_AUTO && !decoder->hardware && batch->count < MIN_HYBRID_BATCH) return;
   GpuJpeg **taken = NEW(batch->scratch, GpuJpeg *, batch->count);
   int count = 0;
   for (int i = 0; decoder->started && i < batch->count; i++)
@@ -238,6 +249,8 @@ GpuDecoder *gpu_decoder_create(Arena *arena, const ImageDevice *device, kiln_dec
   (void)arena, (void)device, (void)choice;
   return NULL;
 }
+
+bool gpu_decoder_is_hardware(GpuDecoder *decoder) { return (void)decoder, false; }
 
 void gpu_decoder_fill(GpuDecoder *decoder, GpuJpeg *jpegs, int count, const kiln_preprocessing *preprocessing,
                       const kiln_image_tensor *tensor, kiln_stage_times *times) {

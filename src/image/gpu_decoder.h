@@ -19,6 +19,9 @@ bool gpu_decoder_wanted(const ImageDevice *device, kiln_decoder choice, const ki
 /* Costs little until its first batch. */
 GpuDecoder *gpu_decoder_create(Arena *arena, const ImageDevice *device, kiln_decoder choice);
 
+/* Starts it to find out. */
+bool gpu_decoder_is_hardware(GpuDecoder *decoder);
+
 /* Decodes and preprocesses the files that nvJPEG takes, marks them done, and waits. Threads take turns. */
 void gpu_decoder_fill(GpuDecoder *decoder, GpuJpeg *jpegs, int count, const kiln_preprocessing *preprocessing,
                       const kiln_image_tensor *tensor, kiln_stage_times *times);

@@ -184,21 +184,25 @@ def test_nvjpeg_takes_what_it_can_and_libjpeg_the_rest(
     paths[19].write_bytes(encoded(pixels, progressive=True))
     env = nvjpeg | ({} if engines else {"KILN_EMULATOR_NO_JPEG_ENGINES": "1"})
     model = classifier((4, 3, SIDE, SIDE)).save(tmp_path / "m.onnx")
-    result = classify(kiln, model, *paths, f"--decoder={decoder}", "--threads=5", env=env, status=1)
+    result = classify(kiln, model, *paths, f"--decoder={decoder}", "--threads=5", "-v", env=env, status=1)
     assert_right(lines_of(result), paths[:6] + paths[7:])
     assert re.findall(r"(\d+) by nvJPEG", result.stderr) == ([str(by_nvjpeg)] if by_nvjpeg else [])
+    assert result.stderr.count("decoder started") == {"hardware": 2, "hybrid": 4, "auto": 0}[decoder]
 
 
-def test_many_files_open_nvjpeg_by_themselves(kiln, gpu, nvjpeg, tmp_path):
-    path = tmp_path / "large.jpg"
-    content = encoded(photo(64, 64))
-    path.write_bytes(
-        content[:2] + (b"\xff\xfe\xff\xff" + bytes(65533)) * 100 + content[2:]
-    )  # 6.5 MB of comments
+@pytest.mark.parametrize(("batch", "by_nvjpeg"), [(52, ["52"]), (30, [])])
+def test_many_bytes_open_nvjpeg_whose_hybrid_takes_only_large_batches(
+    kiln, gpu, nvjpeg, tmp_path, batch, by_nvjpeg
+):
+    paths = write_photos(tmp_path / "in", 60, (64, 64))
+    content = paths[0].read_bytes()
+    paths[0].write_bytes(content[:2] + (b"\xff\xfe\xff\xff" + bytes(65533)) * 300 + content[2:])  # comments
+    model = classifier((batch, 3, SIDE, SIDE)).save(tmp_path / "m.onnx")
     env = nvjpeg | {"KILN_EMULATOR_NO_JPEG_ENGINES": "1"}
-    result = classify(kiln, classifier().save(tmp_path / "m.onnx"), *[path] * 3, "--threads=1", "-v", env=env)
-    assert_right(lines_of(result), [path] * 3)
-    assert "hybrid decoder started" in result.stderr and "3 by nvJPEG" in result.stderr
+    result = classify(kiln, model, *paths, "--threads=1", "-v", env=env)
+    assert_right(lines_of(result), paths)
+    assert "hybrid decoder started" in result.stderr
+    assert re.findall(r"(\d+) by nvJPEG", result.stderr) == by_nvjpeg
 
 
 def test_bytes_through_python(device):
