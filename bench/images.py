@@ -95,6 +95,7 @@ class Bench:
                 jpeg(x.convert("L") if kind == "grey" else x, quality=90, subsampling=subsampling)
                 for x in sources
             ]
+            files *= 4 if kind == "4:2:0" else 1  # past 50, the hybrid decoder uses other kernels
             expected = np.stack(
                 [np.asarray(Image.open(io.BytesIO(file)).convert("RGB"), np.int16) for file in files]
             )
