@@ -20,8 +20,7 @@ void append_launches(Arena *arena, Steps *steps, const Candidate *candidate, con
     step.arguments.items =
         arena_copy(arena, step.arguments.items, (size_t)step.arguments.count * sizeof(Argument));
     EACH(argument, step.arguments)
-      if (argument->kind == ARGUMENT_POINTER || argument->kind == ARGUMENT_TENSOR_MAP)
-        argument->address.buffer = buffers[argument->address.buffer];
+      if (argument_has_address(argument)) argument->address.buffer = buffers[argument->address.buffer];
     *backwards = launch->neighbours && !*backwards;
     if (*backwards) step.arguments.items[launch->neighbours - 1 + NEIGHBOUR_DIRECTION].number = dim_of(1);
     PUSH(arena, *steps, step);

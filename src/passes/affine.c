@@ -148,7 +148,7 @@ static bool fold_chain(const Folder *folder, Node *node, bool may_scale) {
 
 static Value *fold_affine(Node *node, void *state) {
   const Folder *folder = state;
-  if ((node->op != OP_CONV && node->op != OP_MATMUL) || !type_is_float(node_output(node)->type)) return NULL;
+  if (!node_is_product(node) || !type_is_float(node_output(node)->type)) return NULL;
   const Value *weights = node_input(node, 1);
   if (!folder->foldable[weights->id] || dim_is(shape_elements(&weights->shape), 0)) return NULL;
   if (!fold_chain(folder, node, weights->users.count <= MOST_COPIES)) fold_chain(folder, node, false);

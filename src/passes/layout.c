@@ -204,13 +204,13 @@ static void place_node(Placer *placer, Node *node) {
   EACH(input, node->inputs)
     if (!(*input)->layout.owner) own_dense(*input);
   Value *result = node_output(node);
-  const bool is_view = node->op == OP_VIEW || node->op == OP_RESHAPE;
+  const bool is_view = node_is_view_or_reshape(node);
   if (wish_of(placer, result)->placed) {
     if (node->op == OP_CONCAT) copy_missing_parts(node);
     return;
   }
   if (is_view && !result->layout.owner && alias(node)) return;
-  if (node->op == OP_CONV || node->op == OP_MATMUL) align_for_tensor_cores(node);
+  if (node_is_product(node)) align_for_tensor_cores(node);
   EACH(output, node->outputs)
     if (!(*output)->layout.owner) node_body_count(node) ? own_dense(*output) : own_as_wished(placer, *output);
   if ((is_view || node->op == OP_CONCAT) && result->layout.owner == node_input(node, 0)->layout.owner) {
@@ -234,7 +234,7 @@ static void place_graph(Placer *placer, Graph *graph) {
   for (int i = nodes.count - 1; i >= 0; i--) {
     const Node *node = nodes.items[i];
     if (node->op == OP_CONCAT) place_parts(placer, node);
-    if (node->op == OP_VIEW || node->op == OP_RESHAPE) place_operand(placer, node);
+    if (node_is_view_or_reshape(node)) place_operand(placer, node);
   }
   graph->nodes = (Nodes){0};
   EACH(node, nodes) {

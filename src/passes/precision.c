@@ -27,21 +27,21 @@ static bool is_within(const Value *constant, double limit) {
   return !beyond;
 }
 
-/* Whether it is a product that takes narrow operands. One whose weights would overflow stays wide. */
-static bool is_product(const Narrowing *narrowing, const Node *node) {
-  return (node->op == OP_CONV || node->op == OP_MATMUL) &&
-         !table_find(&narrowing->wide, &node, sizeof(Node *));
+/* A product whose weights would overflow stays wide. */
+static bool is_narrow_product(const Narrowing *narrowing, const Node *node) {
+  return node_is_product(node) && !table_find(&narrowing->wide, &node, sizeof(Node *));
 }
 
 static void find_wide_products(Narrowing *narrowing, const Graph *graph) {
   EACH(node, graph->nodes)
     EACH(input, (*node)->inputs)
-      if (is_product(narrowing, *node) && (*input)->data && !is_within(*input, type_highest(narrowing->type)))
+      if (is_narrow_product(narrowing, *node) && (*input)->data &&
+          !is_within(*input, type_highest(narrowing->type)))
         *table_slot(&narrowing->wide, node, sizeof(Node *)) = *node;
 }
 
 static bool only_moves(const Node *node) {
-  return node->op == OP_VIEW || node->op == OP_RESHAPE || node->op == OP_CONCAT || node->op == OP_PAD ||
+  return node_is_view_or_reshape(node) || node->op == OP_CONCAT || node->op == OP_PAD ||
          (node->op == OP_WINDOW && node->window.combiner == COMBINE_MAX);
 }
 
@@ -84,8 +84,7 @@ static bool may_narrow(const Narrowing *narrowing, const Value *value) {
 
 /* Leaves room for a sum or a product with an ordinary activation. */
 static bool is_moderate_constant(const Value *value, kiln_type type) {
-  while (value->producer && (value->producer->op == OP_VIEW || value->producer->op == OP_RESHAPE))
-    value = node_input(value->producer, 0);
+  while (node_is_view_or_reshape(value->producer)) value = node_input(value->producer, 0);
   return value->data && is_within(value, sqrt(type_highest(type)));
 }
 
@@ -119,7 +118,7 @@ static bool adds_layer(const Narrowing *narrowing, const Node *node) {
     while (source && source->op == OP_MAP && source->inputs.count == 2 &&
            (node_input(source, 0)->data || node_input(source, 1)->data))
       source = node_input(source, node_input(source, 0)->data != NULL)->producer;
-    if ((*input)->type == narrowing->type && source && is_product(narrowing, source) &&
+    if ((*input)->type == narrowing->type && source && is_narrow_product(narrowing, source) &&
         node_input(source, 1)->data)
       return true;
   }
@@ -145,7 +144,7 @@ static bool read_only_narrow(const Value *value, kiln_type type) {
 
 static bool feeds_product(const Narrowing *narrowing, const Value *value) {
   EACH(user, value->users)
-    if (is_product(narrowing, *user)) return true;
+    if (is_narrow_product(narrowing, *user)) return true;
   return false;
 }
 
@@ -161,7 +160,8 @@ static void narrow_values(Narrowing *narrowing, Graph *graph) {
   EACH(at, graph->nodes) {
     Node *node = *at;
     if (may_narrow(narrowing, node_output(node)) &&
-        (is_product(narrowing, node) || adds_layer(narrowing, node) || follows_narrow_operands(node, type)))
+        (is_narrow_product(narrowing, node) || adds_layer(narrowing, node) ||
+         follows_narrow_operands(node, type)))
       node_output(node)->type = type;
     for (int body = 0; body < node_body_count(node); body++)
       narrow_values(narrowing, node->control.bodies[body]);
@@ -170,7 +170,7 @@ static void narrow_values(Narrowing *narrowing, Graph *graph) {
 
 static Value *copy_wide_operands(Node *node, void *state) {
   Narrowing *narrowing = state;
-  if (!is_product(narrowing, node)) return NULL;
+  if (!is_narrow_product(narrowing, node)) return NULL;
   EACH(input, node->inputs) {
     if ((*input)->type != KILN_FLOAT32 || (*input)->data) continue;
     Value **copy = (Value **)table_slot(&narrowing->copies, &(*input)->id, sizeof(*input)->id);

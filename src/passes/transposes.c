@@ -21,7 +21,7 @@ static const Node *product_before(const Value *value, bool only_user) {
   for (int step = 0; step < LONGEST_CHAIN && value->producer; step++) {
     const Node *node = value->producer;
     if (only_user && !value_only_user(value)) return NULL;
-    if (node->op == OP_CONV || node->op == OP_MATMUL) return node;
+    if (node_is_product(node)) return node;
     if (node->op != OP_MAP) return NULL;
     const Value *first = node_input(node, 0), *last = node_input(node, node->inputs.count - 1);
     if (!shape_same(&first->shape, &value->shape) && !shape_same(&last->shape, &value->shape)) return NULL;

@@ -4,7 +4,7 @@
 #include "base/integer.h"
 
 static Dim node_flops(const Node *node) {
-  if (node->op != OP_CONV && node->op != OP_MATMUL) return dim_of(0);
+  if (!node_is_product(node)) return dim_of(0);
   const Shape *x = &node_input(node, 0)->shape, *result = &node_output(node)->shape;
   if (node->op == OP_MATMUL) return dim_times(dim_mul(shape_elements(result), x->dims[x->rank - 1]), 2);
   Shape filter = node_input(node, 1)->shape;
@@ -29,7 +29,7 @@ static Dim stored_bytes(const Value *value, kiln_type type) {
 
 /* Weights can be stored as narrow as what they multiply, and a gather reads no more than it gives. */
 static Dim operand_bytes(const Node *node, const Value *operand) {
-  const bool weights = (node->op == OP_CONV || node->op == OP_MATMUL) && operand == node_input(node, 1);
+  const bool weights = node_is_product(node) && operand == node_input(node, 1);
   const Dim bytes =
       stored_bytes(operand, weights && operand->data ? node_input(node, 0)->type : operand->type);
   return node->op == OP_GATHER ? dim_min(bytes, stored_bytes(node_output(node), operand->type)) : bytes;

@@ -63,16 +63,14 @@ void launch_settings(Launch *launch, const Setting *settings, int count) {
 
 /* Fields are laid out as the device compiler will: each at its natural alignment. */
 static void add_field(Launch *launch, Argument argument, const char *declaration) {
-  static const int sizes[] = {
-      [ARGUMENT_INT32] = 4, [ARGUMENT_INT64] = 8, [ARGUMENT_POINTER] = 8, [ARGUMENT_TENSOR_MAP] = 128};
   Step *step = &launch->step;
-  int end = 0, alignment = (int)min_of(sizes[argument.kind], 64), widest = alignment;
+  int end = 0, alignment = (int)min_of(argument_bytes(&argument), 64), widest = alignment;
   EACH(earlier, step->arguments) {
-    end = earlier->position + sizes[earlier->kind];
-    widest = (int)max_of(widest, min_of(sizes[earlier->kind], 64));
+    end = earlier->position + argument_bytes(earlier);
+    widest = (int)max_of(widest, min_of(argument_bytes(earlier), 64));
   }
   argument.position = (int)round_up(end, alignment);
-  step->parameter_bytes = (int)round_up(argument.position + sizes[argument.kind], widest);
+  step->parameter_bytes = (int)round_up(argument.position + argument_bytes(&argument), widest);
   PUSH(launch->recipe->arena, step->arguments, argument);
   text_format(&launch->fields, "  %s;\n", declaration);
 }
