@@ -226,3 +226,18 @@ def test_only_the_token_that_is_read_is_computed(token, gpu, caplog):
     compare(g, engine)
     profile = engine.context().profile(g.feeds())
     assert sum(step["flops"] for step in profile["steps"]) == 2 * 3 * 64 * (100 * 32 + 64)
+
+
+def test_patches_are_stored_behind_a_class_token(gpu, caplog):
+    def make(g):
+        y = g.conv(g.input("x", [9, 1, 48, 64]), 1, 128, 16, strides=[16, 16])
+        y = g.Concat(
+            g.Expand(g.weight(1, 1, 128), [9, 1, 128]),
+            g.Transpose(g.Reshape(y, [9, 128, 12]), perm=[0, 2, 1]),
+            axis=1,
+        )
+        g.output(g.Add(y, g.weight(13, 128)))
+
+    g, engine = check(make, gpu, caplog, tactic_filter="wgmma 64x64/1*resident")
+    compare(g, engine)
+    assert "wgmma" in families(engine)

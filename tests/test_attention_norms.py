@@ -27,7 +27,7 @@ def block(norm, adds_normalised):
     """A transformer's perceptron, on rows whose mean is well above their deviation."""
     g = Graph(opset=23)
     x = g.Add(
-        g.MatMul(g.input("x", [3, 41, 16]), g.weight(16, CHANNELS, scale=0.25)), g.weight(CHANNELS, mean=3)
+        g.MatMul(g.input("x", [7, 37, 16]), g.weight(16, CHANNELS, scale=0.25)), g.weight(CHANNELS, mean=3)
     )
     y = norm(g, x)
     wide = g.Gelu(g.Add(g.MatMul(y, g.weight(CHANNELS, 384, scale=0.1)), g.weight(384)))
@@ -35,18 +35,19 @@ def block(norm, adds_normalised):
     return g
 
 
+# Few multiprocessors make blocks take several tiles; many let each have one.
 CASES = {
-    "before": (layer_norm, False, ["192x192*"]),
-    "after": (layer_norm, True, ["64x128/1*", "128x96/1*"]),
-    "spelled_out": (spelled_out, False, ["64x96*direct*"]),
-    "rms": (rms_norm, True, ["128x48/2*"]),
+    "before": (layer_norm, False, 4, ["192x192*", "128x192*in turns, "]),
+    "after": (layer_norm, True, 4, ["128x96/1*", "128x128*in turns, "]),
+    "spelled_out": (spelled_out, False, 12, ["64x96*direct*"]),
+    "rms": (rms_norm, True, 12, ["128x48/2*direct*"]),
 }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_product_takes_in_its_normalisation(name, gpu, real_gpu, caplog, monkeypatch):
-    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "4")  # so that blocks take several tiles
-    norm, adds_normalised, kinds = CASES[name]
+    norm, adds_normalised, multiprocessors, kinds = CASES[name]
+    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", str(multiprocessors))
     g = block(norm, adds_normalised)
     feeds = g.feeds()
     expected = tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds)
@@ -58,3 +59,16 @@ def test_a_product_takes_in_its_normalisation(name, gpu, real_gpu, caplog, monke
         assert real_gpu or "normalising" in str(engine.describe())
         assert_close(engine.run(feeds), expected, tolerance=3e-3)
     assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 2])
+def test_groups_take_tiles_in_turn(multiprocessors, gpu, real_gpu, monkeypatch):
+    """Three tiles, with a residual: a block has three, or two, or one and an idle group."""
+    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", str(multiprocessors))
+    g = block(layer_norm, adds_normalised=True)
+    options = {"search": "heuristic", "tactic_filter": "wgmma 128x128*in turns", "no_cache": True}
+    engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", **options)
+    assert real_gpu or "in turns" in str(engine.describe())
+    feeds = g.feeds()
+    expected = tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds)
+    assert_close(engine.run(feeds), expected, tolerance=3e-3)

@@ -4,13 +4,15 @@
 // all
 //           that counts is the time from the last kernel's end. Otherwise blocks walk over the tiles.
 // SHARERS   Blocks of a cluster that take tiles above one another, and fetch their weights once.
-// THREADS   With a whole warpgroup for fetching, that lends its registers to three others.
+// TURNS     Two warpgroups take whole tiles in turn, so that one finishes while the other multiplies.
+// THREADS   If there is a whole warpgroup for fetching, it lends its registers to the others.
 // SLOTS     Strips in shared memory for each warp's results; with none they leave from registers.
 #include "hopper/feed.cuh"
 #include "hopper/finish.cuh"
 #include "hopper/norm.cuh"
 
-constexpr int DEPTH = Product::DEPTH, WARPS = 4 * GROUPS, PARTS = TILE_ROWS / 64 / GROUPS;
+constexpr int DEPTH = Product::DEPTH, WARPS = 4 * GROUPS, TILE_WARPS = TURNS ? 4 : WARPS;
+constexpr int PARTS = TILE_ROWS / 16 / TILE_WARPS;
 constexpr int CLUSTER = SPLIT * SHARERS, COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr int ROWS_BYTES = TILE_ROWS * DEPTH * 2, WEIGHTS_BYTES = TILE_COLUMNS * DEPTH * 2;
 constexpr int STAGE_BYTES = (ROWS_BYTES + WEIGHTS_BYTES + 1023) / 1024 * 1024;
@@ -99,11 +101,13 @@ FN void produce(const Params &p, const Block &block) {
 }
 
 template <class Action>
-FN void multiply(Sums &sums, Rows &rows, const Block &block, Stages &ring, int warp, Action at_first) {
+FN void multiply(Sums &sums, Rows &rows, const Block &block, Stages &ring, int warp, u32 tile,
+                 Action at_first) {
   constexpr bool REFILLS = !ONE_TILE || (Product::STEPS + SPLIT - 1) / SPLIT > STAGES;
-  const u32 left = block.stages + warp / 4 * (ROWS_BYTES / GROUPS);
+  const u32 left = block.stages + warp % TILE_WARPS / 4 * (ROWS_BYTES / GROUPS);
   multiply_steps<DEPTH, STAGE_BYTES, REFILLS>(
       sums, ring, left, block.stages + ROWS_BYTES, block.end_step - block.first_step, [&](int step) {
+        if (TURNS && step == Product::STEPS - 1 && block.next_tile(tile)) arrive_threads(2 - warp / 4, 256);
         if (step == 0) at_first();
         rows.gather(left + ring.slot * STAGE_BYTES + warp % 4 * 16 * DEPTH * 2, threadIdx.x % 32);
       });
@@ -142,22 +146,34 @@ FN void start_tile(Sums &sums, Rows &rows, const Params &p, const Block &block, 
   for (int part = 0; part < PARTS; part++) start_sums(sums[part], Product::bias(p) + column, lane);
 }
 
+// Leaves a tile to the other group. Returns whether there is one after it.
+FN bool pass_over(const Block &block, Stages &ring, u32 &tile) {
+  ring.parity ^= (ring.slot + Product::STEPS) / STAGES & 1;
+  ring.slot = (ring.slot + Product::STEPS) % STAGES;
+  return block.next_tile(tile);
+}
+
 FN void consume(const Params &p, const Block &block, int warp, int lane) {
   Stages ring(block.barriers);
   Sums sums;
   Rows rows;
   u32 tile = block.first_tile();
-  start_tile(sums, rows, p, block, tile, lane);
+  const bool idle = TURNS && warp >= 4 && !pass_over(block, ring, tile);
+  start_tile(sums, rows, p, block, idle ? 0 : tile, lane);
   fill_stages(p, block, warp);
+  if (idle) return;
 #if SLOTS
   typedef Outlet<Product, PARTS, TILE_COLUMNS, STRIP_WIDTH, SLOTS> Strips;
   Strips outlet(block.results + warp * Strips::BYTES, block.warp_barrier(warp));
 #endif
   for (;;) {
-    const int first_row = block.row(tile) + warp / 4 * 64 * PARTS + warp % 4 * 16;
+    // This also keeps a group from mistaking an earlier phase of the ring's barriers for its own.
+    if (TURNS && tile != block.first_tile()) sync_threads(1 + warp / 4, 256);
+    const int first_row = block.row(tile) + warp % TILE_WARPS / 4 * 64 * PARTS + warp % 4 * 16;
     if (ONE_TILE) rows.load_rows(p, first_row, block.column(tile), lane);
 #if SLOTS
-    multiply(sums, rows, block, ring, warp, [&] { outlet.fetch_residual(p, first_row, block.column(tile)); });
+    multiply(sums, rows, block, ring, warp, tile,
+             [&] { outlet.fetch_residual(p, first_row, block.column(tile)); });
     rows.apply(p, sums, block.column(tile), lane);
     outlet.store(p, sums, first_row, block.column(tile), lane);
 #else
@@ -167,7 +183,7 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
 #pragma unroll
     for (int j = 0; j < 2 * OWNED; j++)
       residuals[j] = load_residual<Product, TILE_COLUMNS>(p, row + j % 2 * 8, column + j / 2 * 8);
-    multiply(sums, rows, block, ring, warp, [] {});
+    multiply(sums, rows, block, ring, warp, tile, [] {});
     rows.apply(p, sums, block.column(tile), lane);
     if (SPLIT > 1) gather_split_sums(sums[0], block);
 #pragma unroll
@@ -176,7 +192,7 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
                                         column + j / 2 * 8);
 #endif
     rows.store_rows(p, first_row, block.column(tile), lane);
-    if (!block.next_tile(tile)) break;
+    if (!block.next_tile(tile) || (TURNS && !pass_over(block, ring, tile))) break;
     start_tile(sums, rows, p, block, tile, lane);
   }
 #if SLOTS
@@ -193,7 +209,7 @@ KERNEL(THREADS, RESIDENT) {
   const Block block(p);
   start_next_kernel();
   if (warp == WARPS && elect_one()) {
-    Stages(block.barriers).init(WARPS);
+    Stages(block.barriers).init(TILE_WARPS);
     for (int i = 0; i < (Product::HAS_RESIDUAL && SLOTS ? WARPS : SPLIT > 1); i++)
       barrier_init(block.warp_barrier(i), 1);
     barrier_init_fence();
@@ -209,13 +225,13 @@ KERNEL(THREADS, RESIDENT) {
 
   constexpr bool LENDS = THREADS > 32 * WARPS + 32;
   if (warp >= WARPS) {
-    if (LENDS) release_registers<32>();
+    if (LENDS) release_registers<GROUPS == 3 ? 32 : 40>();
     if (LENDS && warp > WARPS) return;
     fill_stages(p, block, warp);
     if (elect_one()) produce(p, block);
     sync_warp();
   } else {
-    if (LENDS) claim_registers<160>();
+    if (LENDS) claim_registers<GROUPS == 3 ? 160 : 232>();
     consume(p, block, warp, lane);
   }
   // A sharer's barriers must outlive the arrivals of the others.

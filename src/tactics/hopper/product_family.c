@@ -1,5 +1,6 @@
 /* Convolution and matrix product, one at a time: the tactics of kernels/hopper/product.cu. */
 #include "base/integer.h"
+#include "ir/layout.h"
 #include "tactics/hopper/families.h"
 #include "tactics/hopper/norm.h"
 
@@ -12,9 +13,11 @@ typedef struct Choice {
   int rows, columns, groups; /* of a tile; warpgroups */
   int resident;              /* blocks on a multiprocessor */
   int split, sharers;
-  bool one_tile, staged;
+  bool one_tile, staged, in_turns;
   int stages, slots, strip_width, result_bytes;
 } Choice;
+
+static int groups_to_a_tile(const Choice *c) { return c->in_turns ? 1 : c->groups; }
 
 static int stage_bytes(const Choice *c) {
   return (int)round_up((int64_t)(c->rows + c->columns) * c->product->depth * 2, 1024);
@@ -36,7 +39,7 @@ static bool share_out_memory(Choice *c, const DeviceInfo *device) {
   const int steps = (int)ceil_div(c->product->steps, c->split);
   if (c->staged) {
     c->strip_width = c->columns % 64 == 0 ? 64 : c->columns % 32 == 0 ? 32 : 16;
-    const int strips = c->rows / 64 / c->groups * c->columns / c->strip_width;
+    const int strips = c->rows / 64 / groups_to_a_tile(c) * c->columns / c->strip_width;
     /* A short product is all stores, and should not wait for one to start the next. */
     c->slots = c->product->residual || steps <= 4 ? strips : (int)min_of(strips, 2);
     c->result_bytes = 4 * c->groups * c->slots * 32 * c->strip_width;
@@ -59,8 +62,10 @@ static double estimate(const Choice *c, const Site *site) {
   const double waiting = steps > c->stages ? 0.94e-6 / c->stages / together : 0;
   const double finishing = area / c->split / c->groups * (c->staged ? 0.75e-10 : 1.36e-10) / together +
                            (c->split > 1 ? area * 1.6e-10 : 0);
+  /* In turns, only the last tile is finished with the tensor cores idle, though by one group. */
+  const double finished = c->in_turns ? 2 + 0.2 * in_turn : in_turn;
   return kernel_seconds(site, c->product->unit_count,
-                        steps * fmax(fmax(multiplying, fetching), waiting) + in_turn * finishing) +
+                        steps * fmax(fmax(multiplying, fetching), waiting) + finished * finishing) +
          (c->split > 1 ? 0.57e-6 : 0) + (c->sharers > 1 ? 0.3e-6 : 0) +
          (!c->staged && in_turn > 1 ? 0.24e-6 : 0);
 }
@@ -78,8 +83,10 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
       arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s%s", choice.rows, choice.columns,
                    choice.groups, choice.stages, choice.resident,
                    choice.split > 1 ? arena_format(site->arena, ", split %d", choice.split) : "",
-                   choice.sharers > 1 ? ", multicast" : "", choice.staged ? "" : ", direct",
-                   normalises ? ", normalising" : "");
+                   choice.sharers > 1 ? ", multicast"
+                   : choice.in_turns  ? ", in turns"
+                                      : "",
+                   choice.staged ? "" : ", direct", normalises ? ", normalising" : "");
   PUSH(site->arena, *tactics,
        (Tactic){.unit_count = choice.product->unit_count,
                 .name = name,
@@ -117,10 +124,19 @@ static void offer_walking_tiles(const Site *site, const Product *product, Tactic
       if (sharers == 1 || (product->steps >= 4 && choice.columns == MOST_TILE_COLUMNS && choice.groups > 1))
         offer(site, choice, tactics);
     }
+  for (int columns = 128; columns <= 192 && product->inputs->node->op == OP_MATMUL; columns += 64) {
+    const Choice choice = {product, 128, columns, 2, 1, 1, 1, .staged = true, .in_turns = true};
+    const bool spills = columns > 128 && product->inputs->norm && product->inputs->norm->stored;
+    if (!spills && turns(site, tile_count(&choice)) > 1) offer(site, choice, tactics);
+  }
 }
 
 static void offer_all(const Site *site, const Product *found, Tactics *tactics) {
-  const Product *product = arena_copy(site->arena, found, sizeof *found);
+  Product *product = arena_copy(site->arena, found, sizeof *found);
+  /* Rows need not be evenly spaced, as when each image's follow a class token. */
+  product->stores_eights |= product->stored == product->result && product->result->type == KILN_FLOAT16 &&
+                            product->columns % 8 == 0 &&
+                            layout_has_aligned_rows(product->result, product->column_axis);
   offer_small_tiles(site, product, tactics);
   if (product->result_is_matrix || product->stores_eights) offer_walking_tiles(site, product, tactics);
 }
@@ -138,7 +154,7 @@ static void propose(const Site *site, Tactics *tactics) {
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const Choice *c = tactic->choice;
   Launch *launch = recipe_launch(recipe, "hopper/product.cu");
-  launch->step.threads = 128 * c->groups + (c->groups == 3 && c->columns > 128 ? 128 : 32);
+  launch->step.threads = 128 * c->groups + (c->in_turns || (c->groups == 3 && c->columns > 128) ? 128 : 32);
   const Setting settings[] = {{"THREADS", launch->step.threads},
                               {"TILE_ROWS", c->rows},
                               {"TILE_COLUMNS", c->columns},
@@ -147,6 +163,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"SPLIT", c->split},
                               {"SHARERS", c->sharers},
                               {"ONE_TILE", c->one_tile},
+                              {"TURNS", c->in_turns},
                               {"STAGES", c->stages},
                               {"SLOTS", c->slots},
                               {"STRIP_WIDTH", c->strip_width},
