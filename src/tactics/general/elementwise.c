@@ -15,11 +15,8 @@ typedef struct Crossing {
   double efficiency;
 } Crossing;
 
-static const Crossing crossings[] = {
-    {"transposed in registers", 8, 16, 0, 0.7}, {"staged 64x64", 64, 64, 256, 0.93},
-    {"staged 128x64", 128, 64, 256, 0.9},       {"staged 64x128", 64, 128, 256, 0.9},
-    {"staged 128x32", 128, 32, 256, 0.9},       {"staged 64x64 by 128", 64, 64, 128, 0.9},
-    {"staged 128x128", 128, 128, 512, 0.9}};
+static const Crossing crossings[] = {{"transposed in registers", 8, 16, 0, 0.7},
+                                     {"staged 64x64", 64, 64, 256, 0.93}};
 
 /* A box of the result, which one launch stores. */
 typedef struct Piece {
