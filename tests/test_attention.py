@@ -96,6 +96,13 @@ def from_and_to_ports(g):
     g.output(g.Attention(q, k, v))
 
 
+def on_an_earlier_result(g):
+    """The second product of one attention looks like the first of another."""
+    q, k, v, w = (g.input(name, [2, 32, 32]) for name in "qkvw")
+    y = g.MatMul(g.Softmax(g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), 0.2)), v)
+    g.output(g.MatMul(g.Softmax(g.Mul(y, 2.0)), w))
+
+
 def check(make, gpu, caplog, **options):
     g = Graph(opset=23)
     make(g)
@@ -133,6 +140,7 @@ SPELLINGS = {
     "grouped_and_capped": (operator(5, 37, groups=3, masked=True, softcap=2.0), CROSS + 1),
     "heads_in_the_batch": (heads_in_the_batch, SELF),
     "shifted_windows": (shifted_windows, SELF),
+    "on_an_earlier_result": (on_an_earlier_result, 6),
     "from_and_to_ports": (from_and_to_ports, 3),
 }
 

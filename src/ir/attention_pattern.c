@@ -127,5 +127,7 @@ bool attention_match(Node *mixing, AttentionPattern *pattern) {
                                 .mixing = mixing};
   if (!pattern->logits || type_computed_in(pattern->logits->type) != KILN_FLOAT32) return false;
   pattern->scoring = find_scoring(pattern->logits, 0);
-  return pattern->scoring && gather_steps(pattern, node_output(pattern->scoring));
+  /* A product that a pass has just made has no users yet, and so leads nowhere. */
+  return pattern->scoring && gather_steps(pattern, node_output(pattern->scoring)) &&
+         (pattern->scoring == pattern->logits->producer || attention_step_of(pattern, pattern->logits) >= 0);
 }
