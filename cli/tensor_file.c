@@ -102,7 +102,9 @@ kiln_tensor tensor_read(const char *path) {
   if (size >= MAGIC_BYTES && !memcmp(file, NPY_MAGIC, MAGIC_BYTES)) return parse_npy(path, file, size);
   kiln_tensor *tensor;
   if (kiln_tensor_parse(file, size, &tensor) != KILN_OK)
-    die("%s is no .npy file, and cannot be read as an ONNX tensor: %s", path, kiln_last_error());
+    die("%s is no .npy file, and cannot be read as an ONNX tensor: %s. A sequence or an optional "
+        "cannot be an input",
+        path, kiln_last_error());
   return *(kiln_tensor *)defer(kiln_free, tensor);
 }
 

@@ -116,6 +116,18 @@ def test_refused_by_name(name):
     assert REFUSED[name] in str(refusal.value).partition("model.onnx")[2]
 
 
+@pytest.mark.parametrize(
+    "name", ["identity_sequence", "identity_opt", "sequence_insert_at_front", "equal_string"]
+)
+def test_command_names_the_kind_of_input_it_refuses(name, kiln, tmp_path):
+    folder = CASES / f"test_{name}"
+    given = (
+        f"--input={onnx.load(folder / 'model.onnx').graph.input[0].name}={folder}/test_data_set_0/input_0.pb"
+    )
+    result = kiln("run", folder / "model.onnx", given, "--output-dir", tmp_path, status=1)
+    assert REFUSED[name] in result.stderr.rpartition(folder.name)[2]
+
+
 @pytest.mark.parametrize("folder", sorted(CASES.parent.glob("pytorch-*/*")), ids=lambda folder: folder.name)
 def test_opset_6_export(folder):
     check_case(folder, in_process("cpu"))

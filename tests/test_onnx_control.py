@@ -44,6 +44,47 @@ MODELS = {
                 then_branch = a () => (float[?, ?] r) { r = Reshape (x, target) },
                 else_branch = b () => (float[?, ?] q) { q = Neg (x) }>
         }""",
+    "loop that appends to what it reads, until the data says stop": """
+        main (float[n, 3] x) => (float[?, 3] y, float[?] all) <bool yes = {1}, float most = {200}> {
+            y, all = Loop ("", yes, x) <
+                body = b (int64 i, bool go, float[?, 3] v) => (bool on, float[?, 3] w, float top) {
+                size = Abs (v)
+                first = Constant <value_ints = [0]> ()
+                row = ReduceSum (size, first)
+                w = Concat <axis = 0> (v, row)
+                top = ReduceMax <keepdims = 0> (row)
+                on = Less (top, most)
+            }>
+        }""",
+    "loop that appends a number of findings that the data decides": """
+        main (float[n, 3] x) => (float[?] y) <int64 zero = {0}, float[0] none = {}, float four = {4}> {
+            shape = Shape (x)
+            count = Gather (shape, zero)
+            y = Loop (count, "", none) <body = b (int64 i, bool go, float[?] v) => (bool on, float[?] w) {
+                on = Identity (go)
+                row = Gather (x, i)
+                large = Greater (row, four)
+                found = Compress (row, large)
+                w = Concat <axis = 0> (v, found)
+            }>
+        }""",
+    "loop that appends to a sequence over an open size": """
+        main (float[n, 3] x) => (float[3, n] stacked, float[?] joined, float[3] last, int64 length)
+            <int64 zero = {0}, int64 end = {-1}> {
+            shape = Shape (x)
+            count = Gather (shape, zero)
+            empty = SequenceEmpty ()
+            list = Loop (count, "", empty) <
+                body = b (int64 i, bool go, seq(float[3]) v) => (bool on, seq(float[3]) w) {
+                on = Identity (go)
+                row = Gather (x, i)
+                w = SequenceInsert (v, row)
+            }>
+            stacked = ConcatFromSequence <axis = 1, new_axis = 1> (list)
+            joined = ConcatFromSequence <axis = -1> (list)
+            last = SequenceAt (list, end)
+            length = SequenceLength (list)
+        }""",
     "loop until the data says stop": """
         main (float[n, 3] x) => (float[n, 3] y, float[?] all) <bool yes = {1}, float most = {200}> {
             y, all = Loop ("", yes, x) <
@@ -129,6 +170,22 @@ def test_branch_that_cannot_run_at_these_shapes_fails_only_when_taken(device):
     assert_close(engine.run(rows(2))["y"], -rows(2)["x"])
     with pytest.raises(tensorkiln.KilnError, match=r"misfit.*inner sizes"):
         engine.run(rows(2, -1))
+
+
+def test_value_that_grows_ever_faster_is_an_error(device):
+    source = model("""
+        main (float[n, 3] x) => (float[?, 3] y) <int64 zero = {0}> {
+            shape = Shape (x)
+            count = Gather (shape, zero)
+            y = Loop (count, "", x) <body = b (int64 i, bool go, float[?, 3] v) => (bool on, float[?, 3] w) {
+                on = Identity (go)
+                w = Concat <axis = 0> (v, v)
+            }>
+        }""")
+    engine = build(source, device)
+    assert_close(engine.run(rows(1)), reference(source, rows(1)))
+    with pytest.raises(tensorkiln.KilnError, match="grows faster"):
+        engine.run(rows(2))
 
 
 def test_size_from_data_past_its_limit_is_an_error(device):

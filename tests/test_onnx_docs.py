@@ -26,13 +26,13 @@ def section(title, operators):
 
 def page():
     folder = ROOT / "src/onnx/ops"
-    standard = rows(file for file in folder.glob("*.c") if file.stem != "microsoft")
+    standard = rows(file for file in folder.glob("*.c") if not file.stem.startswith("microsoft"))
     defined = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     return (
         PAGE.read_text().partition(MARK)[0]
         + MARK
         + section("Standard operators", standard)
-        + section("Operators of com.microsoft", rows([folder / "microsoft.c"]))
+        + section("Operators of com.microsoft", rows(folder.glob("microsoft*.c")))
         + section("Standard operators that are refused", dict.fromkeys(sorted(defined - set(standard)), ""))
     )
 

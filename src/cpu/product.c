@@ -41,7 +41,11 @@ typedef struct Block {
   }
 DEFINE_MULTIPLY(VECTORISED, multiply_floats, float)
 DEFINE_MULTIPLY(VECTORISED, multiply_doubles, double)
+DEFINE_MULTIPLY(VECTORISED, multiply_short_integers, uint32_t)
 DEFINE_MULTIPLY(, multiply_integers, uint64_t)
+
+/* Quantised models multiply INT32, which vectorises as long as it stays that narrow. */
+static kiln_type sum_type(kiln_type type) { return type == KILN_INT32 ? type : wide_type(type); }
 
 typedef struct Product Product;
 struct Product {
@@ -76,6 +80,8 @@ static void multiply_panels(const void *job, int64_t begin, int64_t end) {
         multiply_floats(&block);
       else if (p->result.type == KILN_FLOAT64)
         multiply_doubles(&block);
+      else if (p->bytes == sizeof(uint32_t))
+        multiply_short_integers(&block);
       else
         multiply_integers(&block);
     }
@@ -85,7 +91,7 @@ static void multiply_panels(const void *job, int64_t begin, int64_t end) {
 static Tensor multiply(const Call *call, Product *p) {
   p->bytes = (int64_t)kiln_type_size(p->left.type);
   p->result = tensor_borrow(call->pool, p->left.type, &call->shape, order_row_major());
-  fill_identity(&p->result, COMBINE_SUM, p->result.type);
+  memset(p->result.data, 0, (size_t)(tensor_elements(&p->result) * p->bytes));
   int64_t matrices = tensor_elements(&p->result) / (p->rows * p->columns);
   parallel_for(matrices * ceil_div(p->columns, PANEL_COLUMNS), p->rows * p->depth, multiply_panels, p);
   return narrowed(call, &p->result);
@@ -111,7 +117,7 @@ static void gather_matrix(const Product *p, const Block *block, int64_t matrix, 
 }
 
 Tensor run_matmul(const Call *call) {
-  kiln_type type = wide_type(call->shape.type);
+  kiln_type type = sum_type(call->shape.type);
   const Tensor *right = call->inputs[1];
   int rank = call->shape.rank;
   Product product = {.left = tensor_dense(call->pool, call->inputs[0], type),
@@ -164,7 +170,7 @@ static void gather_patches(const Product *p, const Block *block, int64_t matrix,
 
 Tensor run_conv(const Call *call) {
   const Window *window = &call->node->window;
-  kiln_type type = wide_type(call->shape.type);
+  kiln_type type = sum_type(call->shape.type);
   Geometry geometry = call_geometry(call);
   int64_t inputs = call->inputs[0]->dims[1] / window->groups, outputs = call->shape.dims[1] / window->groups;
   Tensor filter = tensor_dense(call->pool, call->inputs[1], type);

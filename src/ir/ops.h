@@ -63,3 +63,5 @@ Dim op_read_size(Value *count, Dim bound);
 /* The bodies are complete, and have been made by graph_create_body. */
 Node *op_if(const Values *operands, Graph *if_true, Graph *if_false);
 Node *op_loop(const Values *operands, Graph *body, int carried, Dim counter, Dim limit);
+/* Whether `size` involves a loop's counter, or a symbol made after it and so set by the body. */
+bool size_varies_by_trip(Graph *graph, Dim size, Dim counter);

@@ -48,8 +48,7 @@ static bool is_true(const Value *value) {
   return value_is_scalar(value, &number) && number != 0;
 }
 
-/* Whether `size` involves the counter, or a symbol made after it and so set by the body. */
-static bool varies_by_trip(Graph *graph, Dim size, Dim counter) {
+bool size_varies_by_trip(Graph *graph, Dim size, Dim counter) {
   if (!dim_depends_on_data(size)) return false;
   DimProgram *program = dim_program_create(graph->arena);
   dim_program_add(program, size);
@@ -78,7 +77,7 @@ Node *op_loop(const Values *operands, Graph *body, int carried, Dim counter, Dim
     bool changes = i <= carried && shape.rank != result->shape.rank;
     for (int axis = 0; axis < result->shape.rank && !changes; axis++) {
       Dim size = result->shape.dims[axis];
-      changes = varies_by_trip(graph, size, counter);
+      changes = size_varies_by_trip(graph, size, counter);
       if (i > carried) {
         shape_append(&shape, size);
         continue;

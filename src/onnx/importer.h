@@ -39,10 +39,11 @@ typedef struct Scope {
 } Scope;
 
 /* What a name stands for: one of these, or none for an argument that a function's caller left out. Sequences
- * exist only here, so their lengths are fixed. */
+ * exist only here, so their lengths are fixed unless they are `stacked`. */
 typedef struct Binding {
   Value *value;
   const Values *sequence;
+  bool stacked; /* the sequence has one value, which holds its tensors along a first axis */
   const Pb__Tensor *tensor;
   const Pb__SparseTensor *sparse;
 } Binding;

@@ -21,6 +21,7 @@ enum { ANY_NUMBER = INT_MAX };
 #define DECLARE_FAMILY(family) extern const Operator family##_operators[];
 OPERATOR_FAMILIES(DECLARE_FAMILY)
 DECLARE_FAMILY(microsoft)
+DECLARE_FAMILY(microsoft_quantised)
 
 /* ---- Lowerings that more than one family uses ---- */
 
@@ -46,6 +47,7 @@ Value *tap_positions(Graph *graph, const Geometry *geometry, int k, int window_a
 Value *window_starts(Graph *graph, const Geometry *geometry, int k, int axis, int rank);
 
 Value *convolve(const Call *call, Value *x, Value *filter, bool transposed);
+Value *average_pool(const Call *call, Value *x);
 Value *add_bias(Value *x, Value *bias); /* one a channel, or NULL */
 
 Values split_by_sizes(Value *x, int axis, Sizes sizes);
@@ -59,8 +61,25 @@ Value *interpolation_weight(Value *offset, Interpolation mode, double a);
 /* Which keys each query may see; both are [batch, heads, tokens, size]. */
 Value *causal_mask(const Value *query, const Value *key, Dim past);
 Value *keys_before(const Value *key, Value *ends);
+/* com.microsoft's Attention from its projected input on. The last three say which operands those are. */
+Value *packed_attention(const Call *call, Value *packed, int mask, int past_index, int bias);
+
+/* `x` is already in units of the scale. A zero point may be NULL. */
+Value *quantised(Value *x, Value *zero_point, kiln_type type);
+Value *dequantised(Value *x, Value *scale, Value *zero_point); /* FP32 */
+Value *rounded_to_bytes(Value *x);                             /* DynamicQuantizeLinear, and back */
+
+Binding stacked_sequence(const Call *call, Value *stack);
+Value *sequence_stack(Scope *scope, Binding sequence); /* NULL for an empty list */
+
+/* Lowers a Loop's body for one trip. `state` has room for the trip and the condition before the carried
+ * values. */
+Scope *run_trip(const Call *call, Body *body, Dim trip, Binding *state);
+/* Lowers a Loop whose carried values change shape or are sequences. Returns the number of trips. */
+Dim emit_growing_loop(const Call *call, const Block *block, Dim limit, Value *condition);
 
 Value *lower_if(Call *call);
+Value *lower_quantised_lstm(Call *call);
 Value *lower_gemm(Call *call);
 Value *lower_quantize(Call *call);
 Value *lower_dequantize(Call *call);

@@ -5,9 +5,7 @@ enum { MOST_UNROLLED = 1024 };
 
 static Value *truth(Graph *graph) { return op_scalar(graph, KILN_BOOL, 1); }
 
-/* Lowers a Loop's body for one trip. `state` has room for the trip and the condition before the carried
- * values. */
-static Scope *run_trip(const Call *call, Body *body, Dim trip, Binding *state) {
+Scope *run_trip(const Call *call, Body *body, Dim trip, Binding *state) {
   Scope *scope = scope_inside(call->scope, body);
   state[0] = (Binding){.value = op_size(scope->graph, KILN_INT64, trip)};
   state[1] = (Binding){.value = truth(scope->graph)};
@@ -15,25 +13,20 @@ static Scope *run_trip(const Call *call, Body *body, Dim trip, Binding *state) {
   return scope;
 }
 
-static void emit_loop(const Call *call, const Block *block, Dim limit, Value *condition) {
+static Dim emit_loop(const Call *call, const Block *block, Dim limit, Value *condition) {
   Arena *arena = call->graph->arena;
   int carried = call->input_count - 2, count = block->outputs.count - 1;
-  bool capped = count > carried && dim_is(limit, INT32_MAX);
   Value **values = NEW(arena, Value *, count);
   Binding *state = NEW(arena, Binding, call->input_count);
   for (int i = 0; i < carried; i++) values[i] = operand(call, 2 + i);
-  Loop loop = loop_begin(call, capped ? dim_of(MAX_DATA_SIZE + 1) : limit, condition, values, carried);
+  Loop loop = loop_begin(call, limit, condition, values, carried);
   for (int i = 0; i < carried; i++) state[2 + i].value = values[i];
   Scope *scope = run_trip(call, loop.body, loop.counter, state);
   for (int i = 0; i < count; i++) values[i] = scope_value(scope, block->outputs.items[1 + i]);
   Dim trips =
       loop_end(&loop, op_reshape(scope_value(scope, block->outputs.items[0]), &(Shape){0}), values, count);
-  if (capped)
-    graph_require(call->graph, dim_less_equal(trips, dim_of(MAX_DATA_SIZE)),
-                  arena_format(arena,
-                               "a loop with scan outputs and no trip count is past the limit of %d trips",
-                               MAX_DATA_SIZE));
   for (int i = 0; i < count; i++) set_result(call, i, values[i]);
+  return trips;
 }
 
 /* Serves loops whose carried values change shape or are sequences. False if the trips are not known. */
@@ -71,22 +64,34 @@ static Dim trip_limit(const Call *call, bool stacks) {
   return stacks ? sizes_of(call, count).items[0] : op_read_size(count, dim_of(INT32_MAX));
 }
 
+/* A loop whose results take more room with each trip needs a limit on its trips. */
+static void emit_within_limit(const Call *call, const Block *block, Value *condition, bool grows) {
+  bool collects = grows || block->outputs.count > call->input_count - 1;
+  Dim limit = trip_limit(call, collects);
+  bool capped = collects && dim_is(limit, INT32_MAX);
+  if (capped) limit = dim_of(MAX_DATA_SIZE + 1);
+  Dim trips = (grows ? emit_growing_loop : emit_loop)(call, block, limit, condition);
+  if (capped)
+    graph_require(call->graph, dim_less_equal(trips, dim_of(MAX_DATA_SIZE)),
+                  arena_format(call->graph->arena,
+                               "a loop with growing results and no trip count is past the limit of %d trips",
+                               MAX_DATA_SIZE));
+}
+
 static Value *lower_loop(Call *call) {
   const Block *block = graph_attribute(call, "body");
   expect(call->input_count >= 2, "it needs two inputs or more, though they may be empty");
   int carried = call->input_count - 2;
   expect(block->outputs.count > carried, "its body has too few outputs");
-  Dim limit = trip_limit(call, block->outputs.count > carried + 1);
   Value *condition = has_operand(call, 1) ? scalar_operand(call, 1) : truth(call->graph);
   Attempt attempt;
-  TRY(attempt) emit_loop(call, block, limit, condition);
+  TRY(attempt) emit_within_limit(call, block, condition, false);
   if (attempt.status != KILN_UNSUPPORTED) {
     rethrow(&attempt);
     return NULL;
   }
-  const char *problem = arena_format(call->graph->arena, "%s", kiln_last_error());
-  if (!unroll_loop(call, block, limit, condition))
-    fail(KILN_UNSUPPORTED, "%s; that needs a constant number of trips, up to %d", problem, MOST_UNROLLED);
+  if (!unroll_loop(call, block, trip_limit(call, false), condition))
+    emit_within_limit(call, block, condition, true);
   return NULL;
 }
 
@@ -154,7 +159,8 @@ const Operator control_operators[] = {
     ROW("If", 1, lower_if,
         .note = "If the branches differ in rank, the condition must follow from constants or shapes."),
     ROW("Loop", ANY_NUMBER, lower_loop,
-        .note = "Carried values may change shape only over a constant number of trips, up to 1,024."),
+        .note = "Unless the trips are constant and at most 1,024, carried values and sequences grow at most "
+                "at the rate of the first trip."),
     ROW("Scan", ANY_NUMBER, lower_scan, .note = "Without opset 8's `sequence_lens`."),
     {0},
 };

@@ -93,8 +93,7 @@ static Value *visible_keys(Value *mask, const Value *key) {
               negation(keys_before(key, narrow(mask, 0, batch, batch))));
 }
 
-/* Both kinds of attention have their bias as input 5. */
-static Value *attend(const Call *call, Attention *attention, Value *mask, Dim past) {
+static Value *attend(const Call *call, Attention *attention, Value *mask, int bias, Dim past) {
   if (flag_attribute(call, "do_rotary", false) || flag_attribute(call, "past_present_share_buffer", false))
     fail(KILN_UNSUPPORTED, "do_rotary and past_present_share_buffer are not supported");
   attention->scale = number_attribute(call, "scale", 0);
@@ -103,15 +102,13 @@ static Value *attend(const Call *call, Attention *attention, Value *mask, Dim pa
                                number_attribute(call, "mask_filter_value", -10000));
     attention->bias = where(visible_keys(mask, attention->key), number(penalty, 0), penalty);
   }
-  if (has_operand(call, 5)) attention->bias = add_optional(ranked_operand(call, 5, 4), attention->bias);
+  if (has_operand(call, bias)) attention->bias = add_optional(ranked_operand(call, bias, 4), attention->bias);
   if (flag_attribute(call, "unidirectional", false))
     attention->allowed = causal_mask(attention->query, attention->key, past);
   return merge_heads(composite_attention(attention));
 }
 
-static Value *lower_attention(Call *call) {
-  Value *packed = add_optional(matrix_product(ranked_operand(call, 0, 3), ranked_operand(call, 1, 2)),
-                               optional_operand(call, 2));
+Value *packed_attention(const Call *call, Value *packed, int mask, int past_index, int bias) {
   Sizes widths = sizes_argument(call, "qkv_hidden_sizes", ANY_NUMBER);
   if (!widths.count)
     widths = even_parts(call->graph, size_at(packed, 2), dim_div(size_at(packed, 2), dim_of(3)), 3);
@@ -119,7 +116,7 @@ static Value *lower_attention(Call *call) {
   Values parts = split_by_sizes(packed, 2, widths);
   EACH(part, parts) *part = split_heads(*part, positive_attribute(call, "num_heads", 0));
   Attention attention = {.query = parts.items[0], .key = parts.items[1], .value = parts.items[2]};
-  Value *past = has_operand(call, 4) ? ranked_operand(call, 4, 5) : NULL;
+  Value *past = has_operand(call, past_index) ? ranked_operand(call, past_index, 5) : NULL;
   if (past) {
     require_shapes(call->graph, dim_equal(size_at(past, 0), dim_of(2)), "the past must hold keys and values",
                    &past->shape, NULL);
@@ -128,7 +125,12 @@ static Value *lower_attention(Call *call) {
   }
   if (wants_result(call, 1))
     set_result(call, 1, join(insert_axis(attention.key, 0), insert_axis(attention.value, 0), 0));
-  return attend(call, &attention, optional_operand(call, 3), past ? size_at(past, 3) : ZERO);
+  return attend(call, &attention, optional_operand(call, mask), bias, past ? size_at(past, 3) : ZERO);
+}
+
+static Value *lower_attention(Call *call) {
+  Value *packed = matrix_product(ranked_operand(call, 0, 3), ranked_operand(call, 1, 2));
+  return packed_attention(call, add_optional(packed, optional_operand(call, 2)), 3, 4, 5);
 }
 
 /* Query, key or value (0, 1 or 2), which may be packed with the others as [batch, tokens, heads, 2 or 3,
@@ -167,7 +169,7 @@ static Value *lower_multi_head_attention(Call *call) {
     if (i) set_result(call, i, parts[i]);
   }
   Attention attention = {.query = parts[0], .key = parts[1], .value = parts[2]};
-  return attend(call, &attention, optional_operand(call, 4),
+  return attend(call, &attention, optional_operand(call, 4), 5,
                 has_operand(call, 6) ? size_at(operand(call, 6), 2) : ZERO);
 }
 

@@ -18,8 +18,7 @@ static Value *taps_before(Value *starts, const Window *window, int k, Dim edge) 
   return minimum(divide(plus(distance, step - 1), number(starts, step)), size_like(starts, window->size[k]));
 }
 
-static Value *lower_average_pool(Call *call) {
-  Value *x = operand(call, 0);
+Value *average_pool(const Call *call, Value *x) {
   Geometry geometry = pool_geometry(call, x);
   const Window *window = &geometry.window;
   bool with_padding = flag_attribute(call, "count_include_pad", false),
@@ -43,6 +42,8 @@ static Value *lower_average_pool(Call *call) {
   return multiply(
       total, reciprocal(cast(maximum(times(partial, (double)whole.offset), number(partial, 1)), x->type)));
 }
+
+static Value *lower_average_pool(Call *call) { return average_pool(call, operand(call, 0)); }
 
 /* Each tap that holds its window's maximum offers its position; the first is taken. */
 static Value *maximum_positions(const Call *call, Value *x, Value *maxima, const Geometry *geometry) {

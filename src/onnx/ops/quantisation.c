@@ -18,14 +18,17 @@ static Value *parameter_for(const Call *call, int index, const Value *x) {
   return narrow(repeat_each(parameter, axis, block), axis, ZERO, size_at(x, axis));
 }
 
-/* `x` is already in units of the scale. */
-static Value *quantised(Value *x, Value *zero_point, kiln_type type) {
+Value *quantised(Value *x, Value *zero_point, kiln_type type) {
   if (!type_is_float(type)) x = op_unary(SCALAR_ROUND, x);
   return saturate(zero_point ? add(x, cast(zero_point, x->type)) : x, type);
 }
 
 static Value *centred(Value *x, Value *zero_point, kiln_type type) {
   return zero_point ? subtract(cast(x, type), cast(zero_point, type)) : cast(x, type);
+}
+
+Value *dequantised(Value *x, Value *scale, Value *zero_point) {
+  return multiply(centred(x, zero_point, KILN_FLOAT32), cast(scale, KILN_FLOAT32));
 }
 
 Value *lower_quantize(Call *call) {
@@ -42,20 +45,33 @@ Value *lower_quantize(Call *call) {
 Value *lower_dequantize(Call *call) {
   Value *x = operand(call, 0);
   kiln_type type = type_attribute(call, "output_dtype", operand(call, 1)->type);
-  Value *scale = cast(parameter_for(call, 1, x), KILN_FLOAT32);
-  return cast(multiply(centred(x, parameter_for(call, 2, x), KILN_FLOAT32), scale), type);
+  return cast(dequantised(x, parameter_for(call, 1, x), parameter_for(call, 2, x)), type);
 }
 
-static Value *lower_dynamic_quantize(Call *call) {
-  Value *x = operand(call, 0), *zero = number(x, 0);
+typedef struct Quantised {
+  Value *bytes, *scale, *zero_point;
+} Quantised;
+
+static Quantised quantise_by_range(Value *x) {
+  Value *zero = number(x, 0);
   unsigned all = axes_from(0, rank_of(x));
   Value *least = minimum(drop_axes(op_reduce(x, COMBINE_MIN, all), all), zero);
   Value *span = subtract(maximum(drop_axes(op_reduce(x, COMBINE_MAX, all), all), zero), least);
   Value *scale = divide(where(is_zero(span), number(x, 1), span), number(x, UINT8_MAX));
   Value *zero_point = saturate(subtract(zero, divide(least, scale)), KILN_UINT8);
-  set_result(call, 1, scale);
-  set_result(call, 2, zero_point);
-  return quantised(divide(x, scale), zero_point, KILN_UINT8);
+  return (Quantised){quantised(divide(x, scale), zero_point, KILN_UINT8), scale, zero_point};
+}
+
+Value *rounded_to_bytes(Value *x) {
+  Quantised y = quantise_by_range(x);
+  return dequantised(y.bytes, y.scale, y.zero_point);
+}
+
+static Value *lower_dynamic_quantize(Call *call) {
+  Quantised y = quantise_by_range(operand(call, 0));
+  set_result(call, 1, y.scale);
+  set_result(call, 2, y.zero_point);
+  return y.bytes;
 }
 
 /* A parameter that may be a list with one number for each row, or each channel. */

@@ -12,6 +12,8 @@ typedef struct Activation {
 /* One direction of a layer. */
 typedef struct Cell {
   const Call *call;
+  CellKind kind;
+  bool quantised; /* LSTM: what meets the weights is rounded to bytes first */
   Dim hidden;
   Activation activations[3];
   Value *recurrence; /* [hidden, gates * hidden] */
@@ -39,7 +41,8 @@ static Value *lstm_gate(const Cell *cell, Value *sums, int gate, Value *memory) 
 
 static void step_lstm(const Cell *cell, Value *input, Value **state) {
   enum { INPUT, OUTPUT, FORGET, CANDIDATE };
-  Value *sums = add(input, op_matmul(state[0], cell->recurrence)),
+  Value *recalled = cell->quantised ? rounded_to_bytes(state[0]) : state[0];
+  Value *sums = add(input, op_matmul(recalled, cell->recurrence)),
         *admit = lstm_gate(cell, sums, INPUT, state[1]);
   Value *keep = flag_attribute(cell->call, "input_forget", false) ? subtract(number(admit, 1), admit)
                                                                   : lstm_gate(cell, sums, FORGET, state[1]);
@@ -63,7 +66,7 @@ static void step_gru(const Cell *cell, Value *input, Value **state) {
 }
 
 static void step(const Cell *cell, Value *input, Value **state) {
-  switch ((CellKind)cell->call->row->variant) {
+  switch (cell->kind) {
   case LSTM: step_lstm(cell, input, state); break;
   case GRU: step_gru(cell, input, state); break;
   default: state[0] = fire(cell, 0, add(input, op_matmul(state[0], cell->recurrence)));
@@ -73,7 +76,7 @@ static void step(const Cell *cell, Value *input, Value **state) {
 /* Parameters go, in order, to the activations that take them. */
 static void read_activations(Cell *cell, int direction, Value *sample) {
   const Call *call = cell->call;
-  CellKind kind = call->row->variant;
+  CellKind kind = cell->kind;
   int each = kind == RNN ? 1 : (int)kind - 1;
   Names names = texts_attribute(call, "activations");
   expect(!names.count || names.count >= each * (direction + 1), "it has too few activations");
@@ -88,7 +91,10 @@ static void read_activations(Cell *cell, int direction, Value *sample) {
 
 typedef struct Layer {
   const Call *call;
-  Value *x; /* [time, batch, features] */
+  CellKind kind;
+  bool quantised;
+  Value *weights[2]; /* for the input and for the state: [directions, gates * hidden, their width] */
+  Value *x;          /* [time, batch, features] */
   Dim directions, hidden;
   bool batch_first;
 } Layer;
@@ -96,7 +102,7 @@ typedef struct Layer {
 /* One direction's part of an optional operand, whose shape is [directions, rows, columns], or lacks the rows.
  */
 static Value *weights_of(const Layer *layer, int index, int direction, const Shape *shape) {
-  Value *all = optional_operand(layer->call, index);
+  Value *all = index <= 2 ? layer->weights[index - 1] : optional_operand(layer->call, index);
   if (!all) return NULL;
   if (layer->batch_first && (index == 5 || index == 6))
     all = move_axis(ranked_operand(layer->call, index, 3), 1, 0);
@@ -106,7 +112,7 @@ static Value *weights_of(const Layer *layer, int index, int direction, const Sha
 
 /* Everything in the gates that does not depend on the state. */
 static Value *input_sums(const Layer *layer, Cell *cell, int direction) {
-  CellKind kind = layer->call->row->variant;
+  CellKind kind = layer->kind;
   Dim width = dim_times(layer->hidden, kind);
   Value *weights = weights_of(layer, 1, direction, SHAPE(layer->directions, width, size_at(layer->x, 2)));
   Value *sums = matrix_product(layer->x, swap_last_axes(weights));
@@ -123,9 +129,9 @@ static Value *input_sums(const Layer *layer, Cell *cell, int direction) {
 /* Gives the outputs at every time, then the last states. */
 static void run_direction(const Layer *layer, int direction, bool backwards, Value **results) {
   const Call *call = layer->call;
-  CellKind kind = call->row->variant;
+  CellKind kind = layer->kind;
   Dim steps = size_at(layer->x, 0), batch = size_at(layer->x, 1), hidden = layer->hidden;
-  Cell cell = {call, hidden,
+  Cell cell = {call, kind, layer->quantised, hidden,
                .extra = weights_of(layer, 7, direction, SHAPE(layer->directions, dim_times(hidden, 3)))};
   read_activations(&cell, direction, number(layer->x, 0));
   Value *sums = input_sums(layer, &cell, direction), *state[3];
@@ -154,13 +160,14 @@ static void run_direction(const Layer *layer, int direction, bool backwards, Val
   for (int i = 0; i < count; i++) results[1 + i] = state[i];
 }
 
-static Value *lower_recurrent(Call *call) {
+static void run_layer(Layer layer) {
+  const Call *call = layer.call;
   enum { FORWARD, REVERSE, BIDIRECTIONAL };
   int way = choice_attribute(call, "direction", "forward reverse bidirectional"),
       directions = way == BIDIRECTIONAL ? 2 : 1;
-  expect(has_operand(call, 1), "its weights are missing");
-  Layer layer = {call, ranked_operand(call, 0, 3), dim_of(directions), size_at(ranked_operand(call, 2, 3), 2),
-                 flag_attribute(call, "layout", false)};
+  layer.directions = dim_of(directions);
+  layer.hidden = size_at(layer.weights[1], 2);
+  layer.batch_first = flag_attribute(call, "layout", false);
   if (layer.batch_first) layer.x = move_axis(layer.x, 1, 0);
   Value *results[2][3] = {0};
   for (int direction = 0; direction < directions; direction++)
@@ -171,6 +178,23 @@ static Value *lower_recurrent(Call *call) {
     if (results[1][i]) y = join(y, insert_axis(results[1][i], axis), axis);
     set_result(call, i, layer.batch_first ? move_axis(y, axis + 1, 0) : y);
   }
+}
+
+static Value *lower_recurrent(Call *call) {
+  run_layer((Layer){call, call->row->variant,
+                    .weights = {ranked_operand(call, 1, 3), ranked_operand(call, 2, 3)},
+                    .x = ranked_operand(call, 0, 3)});
+  return NULL;
+}
+
+/* Its weights are transposed, with a scale and zero point for each direction or each of its columns. */
+Value *lower_quantised_lstm(Call *call) {
+  Layer layer = {call, LSTM, true, .x = rounded_to_bytes(ranked_operand(call, 0, 3))};
+  for (int i = 0; i < 2; i++)
+    layer.weights[i] =
+        dequantised(swap_last_axes(ranked_operand(call, 1 + i, 3)), place_at(operand(call, 8 + 2 * i), 0, 3),
+                    place_at(operand(call, 9 + 2 * i), 0, 3));
+  run_layer(layer);
   return NULL;
 }
 

@@ -5,10 +5,34 @@
 
 enum { MAX_LENGTH = 4096 };
 
+/* NULL unless the sequence is stacked. */
+static Value *stack_operand(const Call *call) {
+  Binding binding = operand_binding(call, 0);
+  return binding.stacked ? body_capture(call->scope->body, binding.sequence->items[0]) : NULL;
+}
+
+Binding stacked_sequence(const Call *call, Value *stack) {
+  Values *one = NEW(call->scope->names.arena, Values, 1);
+  PUSH(call->scope->names.arena, *one, stack);
+  return (Binding){.sequence = one, .stacked = true};
+}
+
+Value *sequence_stack(Scope *scope, Binding binding) {
+  expect(binding.sequence, "a tensor stands where a sequence must");
+  Values parts = {0};
+  EACH(item, *binding.sequence) {
+    Value *part = body_capture(scope->body, *item);
+    PUSH(scope->names.arena, parts, binding.stacked ? part : insert_axis(part, 0));
+  }
+  return parts.count ? op_concat(parts.items, parts.count, 0) : NULL;
+}
+
 /* A copy, for the caller to change. */
 static Values sequence_operand(const Call *call) {
   const Values *sequence = operand_binding(call, 0).sequence;
   expect(sequence, "its first input must be a sequence");
+  if (stack_operand(call))
+    fail(KILN_UNSUPPORTED, "a sequence whose length is open can change only by growing at its end");
   Values items = {0};
   EACH(item, *sequence) PUSH(call->scope->names.arena, items, body_capture(call->scope->body, *item));
   return items;
@@ -34,15 +58,23 @@ static int position_operand(const Call *call, int index, int length, int last) {
 
 static Value *lower_construct(Call *call) { return give_sequence(call, operands_from(call, 0)); }
 static Value *lower_length(Call *call) {
-  return op_scalar(call->graph, KILN_INT64, sequence_operand(call).count);
+  const Value *stack = stack_operand(call);
+  return op_size(call->graph, KILN_INT64, stack ? size_at(stack, 0) : dim_of(sequence_operand(call).count));
 }
 
 static Value *lower_at(Call *call) {
+  Value *stack = stack_operand(call);
+  if (stack) return take(stack, 0, from_end(scalar_operand(call, 1), size_at(stack, 0)));
   Values items = sequence_operand(call);
   return items.items[position_operand(call, 1, items.count, items.count - 1)];
 }
 
 static Value *lower_insert(Call *call) {
+  Value *stack = stack_operand(call);
+  if (stack && !has_operand(call, 2)) {
+    bind_result(call, 0, stacked_sequence(call, join(stack, insert_axis(operand(call, 1), 0), 0)));
+    return NULL;
+  }
   Values items = sequence_operand(call);
   int position = position_operand(call, 2, items.count, items.count);
   PUSH(call->scope->names.arena, items, NULL);
@@ -78,10 +110,21 @@ static Value *lower_split(Call *call) {
   return give_sequence(call, parts);
 }
 
+static Value *concat_stacked(const Call *call, Value *stack, bool new_axis) {
+  int axis = axis_attribute(call, 0, rank_of(stack) - !new_axis);
+  Value *y = move_axis(stack, 0, axis);
+  if (new_axis) return y;
+  Shape shape = {0};
+  for (int k = 1; k < rank_of(stack); k++) shape_append(&shape, size_at(stack, k));
+  shape.dims[axis] = dim_mul(shape.dims[axis], size_at(stack, 0));
+  return op_reshape(y, &shape);
+}
+
 static Value *lower_concat(Call *call) {
+  bool stacks = flag_attribute(call, "new_axis", false);
+  if (stack_operand(call)) return concat_stacked(call, stack_operand(call), stacks);
   Values items = sequence_operand(call);
   expect(items.count > 0, "the sequence is empty");
-  bool stacks = flag_attribute(call, "new_axis", false);
   int rank = rank_of(items.items[0]), axis = axis_attribute(call, 0, rank + stacks);
   EACH(item, items) {
     expect_rank(*item, rank, rank, "each tensor");
