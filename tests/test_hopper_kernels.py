@@ -104,7 +104,7 @@ def stem(shape, filters, kernel, stride, pool=None, **attributes):
 def bottleneck(width, projection):
     def make(g):
         x = lead_in(g, [2, width if projection else 128, 10 + 9 * projection, 11 + 10 * projection])
-        y = g.MaxPool(g.input("y", [2, width, 10, 11]), kernel_shape=[1, 1])
+        y = g.Slice(g.MaxPool(x, kernel_shape=[1, 1], strides=[1 + projection] * 2), [0], [width], [1])
         y = conv(g, g.Relu(conv(g, y, width, width, 3)), width, 128)
         y = g.Relu(g.Add(y, conv(g, x, width, 128, 1, 2) if projection else x))
         lead_out(g, g.Relu(conv(g, y, 128, width)))
@@ -148,7 +148,7 @@ CASES = {
     "stem_grey": (stem([1, 1, 11, 70], 72, 3, 1, APART), ["stem 2x12* for *MaxPool"]),
     "stem_patches": (stem([2, 3, 20, 24], 16, 4, 4, pads=[0] * 4), ["stem 2x6*"]),
     "bottleneck": (bottleneck(64, False), ["chain 64 rows*2 resident for *Conv*Conv*Conv"]),
-    "bottleneck_projected": (bottleneck(32, True), ["chain 128 rows*3 slots*"]),
+    "bottleneck_projected": (bottleneck(32, True), ["chain 128 rows*3 slots* for *Conv*Conv*Conv*Conv"]),
     "perceptron": (perceptron, ["chain 192 rows*"]),
 }
 

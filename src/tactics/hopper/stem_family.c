@@ -55,9 +55,9 @@ static int patch_cells(const Choice *c) {
   return ((convolution_rows(c) - 1) * input->stride[Y] + input->taps[Y]) * c->stem->planes * c->pitch;
 }
 
-/* Products read a few cells past the patch, and compute-sanitizer takes them to read up to a row.
+/* Products read a few cells past the patch, and compute-sanitizer takes their two halves to lie apart.
  */
-static int shared_bytes(const Choice *c) { return 128 * c->pixels + 16 * patch_cells(c) + 16 * c->pixels; }
+static int shared_bytes(const Choice *c) { return 128 * c->pixels + 16 * patch_cells(c) + 32 * c->pixels; }
 
 static Dim tile_count(const Choice *c) {
   Dim count = c->stem->pool.result->shape.dims[0];
