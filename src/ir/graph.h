@@ -205,9 +205,7 @@ static inline Value *node_output(const Node *node) { return node->outputs.items[
 static inline bool node_is_map(const Node *node, ScalarOp scalar) {
   return node && node->op == OP_MAP && node->scalar == scalar;
 }
-static inline bool node_is_product(const Node *node) {
-  return node && (node->op == OP_CONV || node->op == OP_MATMUL);
-}
+static inline bool node_is_product(const Node *node) { return node->op == OP_CONV || node->op == OP_MATMUL; }
 static inline bool node_is_view_or_reshape(const Node *node) {
   return node && (node->op == OP_VIEW || node->op == OP_RESHAPE);
 }
