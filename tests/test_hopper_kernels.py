@@ -10,7 +10,7 @@ import re
 
 import pytest
 import tensorkiln
-from support import Graph, assert_close
+from support import Graph, assert_close, reference
 
 
 def conv(g, x, channels, filters, kernel=1, stride=1, **attributes):
@@ -69,6 +69,14 @@ def into_a_concat(g):
     x = lead_in(g, [1, 32, 9, 9])
     a, b = g.Split(x, axis=1, outputs=2)
     lead_out(g, g.Concat(conv(g, a, 16, 24), conv(g, b, 16, 40, 3), axis=1))
+
+
+def beside_an_earlier_part(g):
+    """A tensor store would run on to channel 32."""
+    x = lead_in(g, [2, 32, 17, 19])
+    earlier = g.MaxPool(g.Slice(x, [0], [5], [1]), kernel_shape=[1, 1])
+    lead_out(g, earlier)
+    lead_out(g, conv(g, g.Concat(conv(g, x, 32, 27, 3), earlier, axis=1), 32, 16))
 
 
 def joined_with_a_slice(g):
@@ -140,6 +148,7 @@ CASES = {
     "one_row": (one_row, ["wgmma 64x64*split 4*"]),
     "one_dimension": (one_dimension, ["wgmma 128x48*"]),
     "into_a_concat": (into_a_concat, ["wgmma 128x16*"]),
+    "beside_an_earlier_part": (beside_an_earlier_part, ["patch 1x8x10 by 1x1*"]),
     "joined_with_a_slice": (joined_with_a_slice, ["chain 64 rows*2 resident"]),
     "upsampled": (upsampled, ["chain 64 rows*2 resident", "wgmma 128x32/1*"]),
     "shuffled": (shuffled, ["patch 1x8x10 by 1x1* for *DepthToSpace"]),
@@ -183,3 +192,18 @@ def test_each_kind_of_tactic(name, gpu, caplog, monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_every_tactic(name, gpu, caplog, monkeypatch):
     check(name, gpu, caplog, monkeypatch, everything=True)
+
+
+@pytest.mark.parametrize(("multiple", "fetchable"), [(32, True), (512, False)])
+def test_padding_that_follows_an_open_size(gpu, multiple, fetchable):
+    """A tensor map holds 127 pixels of padding at most, and must do so at every size."""
+    g = Graph()
+    x = lead_in(g, [1, 32, "h", 40])
+    missing = g.Mod(g.Sub([512], g.Shape(x, start=2, end=3)), [multiple])
+    lead_out(g, conv(g, g.Pad(x, g.Concat([0] * 6, missing, [0], axis=0)), 32, 16, 3, 2))
+    shapes = {"x": [(1, 32, height, 40) for height in (257, 500, 512)]}
+    engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", search="heuristic", shapes=shapes)
+    steps = engine.describe()["buckets"][0]["steps"]
+    assert any(step["tactic"].startswith("wgmma") for step in steps) == fetchable
+    feeds = g.feeds(h=257)
+    assert_close(engine.run(feeds), reference(g, feeds), tolerance=3e-3)

@@ -140,8 +140,9 @@ bool product_match(const Site *whole, int first, int unit_count, Product *produc
   for (int direction = X; direction <= Y; direction++)
     product->size[direction] =
         product->inputs[0].node->op == OP_CONV ? image_size(result, direction) : dim_of(1);
-  product->result_is_matrix =
-      result->type == KILN_FLOAT16 && layout_is_matrix(result, product->column_axis, &product->result_pitch);
+  product->result_is_matrix = result->type == KILN_FLOAT16 &&
+                              layout_is_matrix(result, product->column_axis, &product->result_pitch) &&
+                              layout_has_room_after_rows(result, product->column_axis);
   product->stored = result;
   product->stores_eights = product->result_is_matrix && product->columns % 8 == 0;
   find_residual(&site, product);
@@ -172,16 +173,18 @@ bool product_take_shuffle(const Site *site, int first, Product *product) {
   return true;
 }
 
+static bool fits_corner(Dim corner) {
+  return dim_at_most(dim_of(-112), corner) && dim_at_most(corner, dim_of(112));
+}
+
 /* An im2col map of a 4-D tensor has 8 bits for each corner and tap offset, and strides up to 8. */
 bool product_is_fetchable(const Product *product) {
   for (const ProductInput *input = product->inputs; input < product->inputs + product->input_count; input++) {
     if (input->is_matrix) continue;
     if (input->node->op != OP_CONV || !layout_has_aligned_rows(input->x, 1)) return false;
     for (int direction = X; direction <= Y; direction++) {
-      const int64_t lower = dim_optimum(input->pad[direction]),
-                    upper = dim_optimum(product_last_window(product, input, direction));
-      if (input->stride[direction] > 8 || product_reach(input, direction) > 112 || lower < -112 ||
-          lower > 112 || upper < -112 || upper > 112)
+      if (input->stride[direction] > 8 || product_reach(input, direction) > 112 ||
+          !fits_corner(input->pad[direction]) || !fits_corner(product_last_window(product, input, direction)))
         return false;
     }
   }
