@@ -166,11 +166,11 @@ def looks_ahead(g, scores):
 
 
 TACTICS = {
-    "causal": (plain(200, 32, looks_ahead, count=1), ["64x64*overlapped"]),
-    "one_tile": (plain(197, 64, count=1), ["64x208*", "128x112*resident"]),
-    "refilled": (pytorch(-np.inf, batch=2, tokens=270), ["192x64*overlapped", "64x64*resident"]),
-    "wide_heads": (plain(130, 128, count=1), ["128x80*overlapped"]),
-    "three_panels": (plain(81, 80, biased), ["128x48*resident"]),
+    "causal": (plain(200, 32, looks_ahead, count=1), ["64x64*"]),
+    "one_tile_or_two": (plain(197, 64, count=1), ["64x208*", "64x112*"]),
+    "refilled": (pytorch(-np.inf, batch=2, tokens=270), ["64x64*"]),
+    "wide_heads": (plain(270, 128, count=1), ["128x64*", "64x96*"]),
+    "three_panels": (plain(81, 80, biased), ["128x48*", "64x96*"]),
     "unequal_heads": (operator(1, 65, size=24, value_size=64), ["64x80*"]),
 }
 

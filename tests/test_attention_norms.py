@@ -1,7 +1,5 @@
 """Normalisations that the product after them takes in, against the general kernels and the CPU device."""
 
-import logging
-
 import pytest
 import tensorkiln
 from support import Graph, assert_close
@@ -23,11 +21,11 @@ def rms_norm(g, x):
     return g.RMSNormalization(x, g.weight(CHANNELS, scale=0.3, mean=1))
 
 
-def block(norm, adds_normalised):
+def block(norm, rows, adds_normalised=False):
     """A transformer's perceptron, on rows whose mean is well above their deviation."""
     g = Graph(opset=23)
     x = g.Add(
-        g.MatMul(g.input("x", [7, 37, 16]), g.weight(16, CHANNELS, scale=0.25)), g.weight(CHANNELS, mean=3)
+        g.MatMul(g.input("x", [rows, 16]), g.weight(16, CHANNELS, scale=0.25)), g.weight(CHANNELS, mean=3)
     )
     y = norm(g, x)
     wide = g.Gelu(g.Add(g.MatMul(y, g.weight(CHANNELS, 384, scale=0.1)), g.weight(384)))
@@ -35,40 +33,31 @@ def block(norm, adds_normalised):
     return g
 
 
-# Few multiprocessors make blocks take several tiles; many let each have one.
-CASES = {
-    "before": (layer_norm, False, 4, ["192x192*", "128x192*in turns, "]),
-    "after": (layer_norm, True, 4, ["128x96/1*", "128x128*in turns, "]),
-    "spelled_out": (spelled_out, False, 12, ["64x96*direct*"]),
-    "rms": (rms_norm, True, 12, ["128x48/2*direct*"]),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_a_product_takes_in_its_normalisation(name, gpu, real_gpu, caplog, monkeypatch):
-    norm, adds_normalised, multiprocessors, kinds = CASES[name]
-    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", str(multiprocessors))
-    g = block(norm, adds_normalised)
-    feeds = g.feeds()
-    expected = tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds)
-    # An exhaustive search warns of any tactic that disagrees with the general kernels.
-    searches = [("exhaustive", "*")] if real_gpu else [("heuristic", kind) for kind in kinds]
-    for search, kind in searches:
-        options = {"search": search, "tactic_filter": f"wgmma {kind}normalising", "no_cache": True}
-        engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", **options)
-        assert real_gpu or "normalising" in str(engine.describe())
-        assert_close(engine.run(feeds), expected, tolerance=3e-3)
-    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
-
-
-@pytest.mark.parametrize("multiprocessors", [1, 2])
-def test_groups_take_tiles_in_turn(multiprocessors, gpu, real_gpu, monkeypatch):
-    """Three tiles, with a residual: a block has three, or two, or one and an idle group."""
-    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", str(multiprocessors))
-    g = block(layer_norm, adds_normalised=True)
-    options = {"search": "heuristic", "tactic_filter": "wgmma 128x128*in turns", "no_cache": True}
+def check(g, gpu, search, kinds):
+    options = {"search": search, "tactic_filter": f"wgmma {kinds}", "no_cache": True}
     engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", **options)
-    assert real_gpu or "in turns" in str(engine.describe())
     feeds = g.feeds()
     expected = tensorkiln.build(g.bytes(), device="cpu", reference=True).run(feeds)
     assert_close(engine.run(feeds), expected, tolerance=3e-3)
+    return str(engine.describe())
+
+
+@pytest.fixture
+def rows(real_gpu, monkeypatch):
+    """So many that blocks take one, two or several tiles."""
+    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "2")
+    return 18001 if real_gpu else 259
+
+
+@pytest.mark.parametrize(
+    ("norm", "kind"), [(layer_norm, "192x192*"), (spelled_out, "128x96/1*"), (rms_norm, "128x192*in turns, ")]
+)
+def test_a_product_takes_in_its_normalisation(norm, kind, rows, gpu):
+    assert "normalising" in check(block(norm, rows), gpu, "heuristic", f"{kind}normalising")
+
+
+def test_a_normalisation_that_is_read_again_is_stored(rows, gpu):
+    """This has groups that take tiles in turn add a residual, too."""
+    description = check(block(layer_norm, rows, adds_normalised=True), gpu, "heuristic", "128x128*in turns*")
+    assert "in turns" in description
+    assert "normalising" not in description

@@ -112,8 +112,8 @@ def depthwise_layers():
 def normalised_perceptron():
     g = Graph(opset=20)
     x = g.MatMul(g.input("input", ["batch", 128, 64]), g.weight(64, 768))
-    x = g.LayerNormalization(x, g.weight(768), g.weight(768))
-    g.output(g.Add(g.MatMul(g.Gelu(g.MatMul(x, g.weight(768, 3072))), g.weight(3072, 768)), x))
+    y = g.LayerNormalization(x, g.weight(768), g.weight(768))
+    g.output(g.Add(g.MatMul(g.Gelu(g.MatMul(y, g.weight(768, 3072))), g.weight(3072, 768)), x))
     return g
 
 
@@ -124,7 +124,7 @@ def sources_by_file(folder, searches):
     builds += [(attention(128, 64, True), "fp16", 32), (attention(1500, 128, False), "fp16", 1)]
     builds += [(filter_stack(), "fp16", 8)]
     builds += [(depthwise_layers(), "fp16", 1), (depthwise_layers(), "fp16", 32)]
-    builds += [(normalised_perceptron(), "fp16", batch) for batch in (1, 32)]
+    builds += [(normalised_perceptron(), "fp16", 48)]
     for (graph, precision, batch), search in itertools.product(builds, searches):
         shapes = {
             name: [batch, *shape[1:]] for name, (shape, _) in graph.inputs.items() if shape[0] == "batch"

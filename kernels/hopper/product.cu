@@ -21,7 +21,8 @@ constexpr int OWNED = TILE_COLUMNS / 8 / SPLIT; // eights of columns that a bloc
 typedef Ring<STAGES, SHARERS> Stages;
 typedef float Sums[PARTS][TILE_COLUMNS / 2];
 #ifdef NORMALISES
-typedef Normaliser<Product, Norm, PARTS, TILE_COLUMNS, ONE_TILE> Rows;
+static_assert(SLOTS, "only staged results are normalised");
+typedef Normaliser<Product, Norm, PARTS, TILE_COLUMNS> Rows;
 #else
 typedef PlainRows Rows;
 #endif
@@ -141,7 +142,7 @@ FN void gather_split_sums(float (&sums)[TILE_COLUMNS / 2], const Block &block) {
 FN void start_tile(Sums &sums, Rows &rows, const Params &p, const Block &block, u32 tile, int lane) {
   // The bias ends in a tile's width of zeros, which is where the other ranks start from.
   const int column = (SPLIT > 1 && block.rank) || Rows::ADDS_BIAS ? Product::WEIGHT_ROWS : block.column(tile);
-  rows.start(p, block.column(tile), lane);
+  rows.start();
 #pragma unroll
   for (int part = 0; part < PARTS; part++) start_sums(sums[part], Product::bias(p) + column, lane);
 }
@@ -170,7 +171,6 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
     // This also keeps a group from mistaking an earlier phase of the ring's barriers for its own.
     if (TURNS && tile != block.first_tile()) sync_threads(1 + warp / 4, 256);
     const int first_row = block.row(tile) + warp % TILE_WARPS / 4 * 64 * PARTS + warp % 4 * 16;
-    if (ONE_TILE) rows.load_rows(p, first_row, block.column(tile), lane);
 #if SLOTS
     multiply(sums, rows, block, ring, warp, tile,
              [&] { outlet.fetch_residual(p, first_row, block.column(tile)); });
@@ -184,14 +184,12 @@ FN void consume(const Params &p, const Block &block, int warp, int lane) {
     for (int j = 0; j < 2 * OWNED; j++)
       residuals[j] = load_residual<Product, TILE_COLUMNS>(p, row + j % 2 * 8, column + j / 2 * 8);
     multiply(sums, rows, block, ring, warp, tile, [] {});
-    rows.apply(p, sums, block.column(tile), lane);
     if (SPLIT > 1) gather_split_sums(sums[0], block);
 #pragma unroll
     for (int j = 0; j < 2 * OWNED; j++)
       store_pair<Product, TILE_COLUMNS>(p, sums[0][2 * j], sums[0][2 * j + 1], residuals[j], row + j % 2 * 8,
                                         column + j / 2 * 8);
 #endif
-    rows.store_rows(p, first_row, block.column(tile), lane);
     if (!block.next_tile(tile) || (TURNS && !pass_over(block, ring, tile))) break;
     start_tile(sums, rows, p, block, tile, lane);
   }

@@ -40,8 +40,7 @@ static bool fit(Choice *c, const DeviceInfo *device) {
   if (!fits_registers(c)) c->terms = 0;
   c->stages = (int)min_of(c->most_steps, MOST_STAGES);
   if (c->stages > 2 && shared_bytes(c) > shared_budget(device, c->resident)) c->stages = 2;
-  return fits_registers(c) && shared_bytes(c) <= shared_budget(device, c->resident) &&
-         (!c->overlaps || c->most_steps > 1);
+  return fits_registers(c) && shared_bytes(c) <= shared_budget(device, c->resident);
 }
 
 /* Fitted to an H100's timings. */
@@ -54,8 +53,8 @@ static double estimate(const Choice *c, const Site *site) {
   const double steps = ceil(fmin((double)dim_optimum(a->keys), seen) / c->keys);
   const double masking = a->only_scale > 0 ? 0 : c->terms ? 1.4e-9 : 2.4e-9;
   const double per_key = 1.2e-9 + 2.15e-11 * (a->key.size + row_halves(&a->value)) + masking;
-  const double work = (steps * (c->keys * per_key + 4.3e-8) + 5.2e-7) * (0.97 + 0.03 * c->groups);
-  const double alone = groups * work + steps * c->keys * (c->overlaps ? 1.2e-9 : 1.3e-9) + 1.3e-7;
+  const double work = steps * (c->keys * per_key + 4.3e-8) + 5.2e-7;
+  const double alone = groups * work + steps * c->keys * (c->overlaps ? 0.2e-9 : 1.3e-9) + 1.3e-7;
   return kernel_seconds(site, a->unit_count,
                         fmax(ceil(in_turn / c->resident) * alone, in_turn * groups * work));
 }
@@ -64,9 +63,8 @@ static double estimate(const Choice *c, const Site *site) {
 static void offer(const Site *site, Choice choice, Tactics *tactics) {
   for (choice.resident = 4 / choice.groups; !fit(&choice, site->device);)
     if (--choice.resident == 0) return;
-  const char *name =
-      arena_format(site->arena, "%dx%d, %d stages, %d resident%s", 64 * choice.groups, choice.keys,
-                   choice.stages, choice.resident, choice.overlaps ? ", overlapped" : "");
+  const char *name = arena_format(site->arena, "%dx%d, %d stages, %d resident", 64 * choice.groups,
+                                  choice.keys, choice.stages, choice.resident);
   PUSH(site->arena, *tactics,
        (Tactic){.unit_count = choice.attention->unit_count,
                 .name = name,
@@ -78,10 +76,11 @@ static void offer_blocks(const Site *site, const FusedAttention *attention, int 
   /* Results are staged where the warp's own queries were. */
   const bool staged = attention->result_is_mapped && attention->value.width == attention->query.width &&
                       attention->value.panels <= attention->query.panels;
-  const int64_t most_groups = min_of(ceil_div(dim_range(attention->queries).max, 64), 3);
-  for (int groups = 1; groups <= most_groups; groups++)
-    for (int overlaps = 0; overlaps <= 1; overlaps++)
-      offer(site, (Choice){attention, keys, groups, .overlaps = overlaps, .staged = staged}, tactics);
+  /* Narrow heads do best as many small blocks. Wide ones leave room for few, which must overlap their own
+   * work. */
+  const bool wide = attention->query.size + attention->value.size > 128;
+  for (int groups = 1; groups <= 1 + (wide && dim_range(attention->queries).max > 64); groups++)
+    offer(site, (Choice){attention, keys, groups, .overlaps = wide, .staged = staged}, tactics);
 }
 
 static void propose(const Site *site, Tactics *tactics) {

@@ -1,14 +1,10 @@
 /* Recognises normalisations before products, folds them into the weights, and tells the kernel the rest. */
 #include "tactics/hopper/norm.h"
 
-#include "base/integer.h"
 #include "ir/layout.h"
 
 #include <inttypes.h>
 #include <math.h>
-
-/* A tile stores so many pieces of each row at most, as kernels/hopper/norm.cuh cuts them. */
-enum { PIECE_CHANNELS = 32, MOST_PIECES = 3 };
 
 /* ---- Matching. Each step takes NULL for "no match", and passes it on. ---- */
 
@@ -89,37 +85,23 @@ static const Value *match_norm(const Site *site, Norm *norm) {
   return uncast(site, norm->centred ? node_input(subtract, 0) : x);
 }
 
-static bool epilogue_reads(const Unit *unit, const Value *value) {
-  EACH(node, unit->nodes)
-    EACH(input, (*node)->inputs)
-      if (*node != unit->anchor && (*input)->layout.owner == value->layout.owner) return true;
-  return false;
-}
-
 bool product_match_normalised(const Site *site, Product *product) {
   const Node *anchor = site->units->anchor;
   if (!anchor || anchor->op != OP_REDUCE || !product_match(site, 1, 1, product)) return false;
   ProductInput *input = product->inputs;
-  Norm norm = {site->units->outputs.items[0], .result_pitch = input->pitch};
+  Norm norm = {.result = site->units->outputs.items[0]};
   if (input->node->op != OP_MATMUL || input->x != norm.result || !input->is_matrix || product->depth != 64 ||
-      input->channels % 8 || epilogue_reads(&site->units[1], norm.result))
+      norm.result->users.count != 1 || norm.result->is_output)
     return false;
   const Value *x = match_norm(site, &norm);
   /* A large mean costs as many bits here as storing x did, which an exact input has not lost. */
   if (!x || !x->producer || x->type != KILN_FLOAT16 || site_holds(site, 1, x->producer) ||
       !shape_same(&x->shape, &norm.result->shape) || !layout_is_matrix(x, x->shape.rank - 1, &input->pitch))
     return false;
-  norm.stored = !site_keeps(site, 2, norm.result);
   input->x = x;
   input->norm = arena_copy(site->arena, &norm, sizeof norm);
   product->unit_count = 2;
   return true;
-}
-
-bool norm_fits(const Product *product, int tile_columns, bool loads_early) {
-  const int pieces = loads_early ? 1 : MOST_PIECES;
-  return !product->inputs->norm->stored ||
-         ceil_div(product->columns, tile_columns) * pieces * PIECE_CHANNELS >= product->inputs->channels;
 }
 
 /* ---- Constants ---- */
@@ -141,37 +123,12 @@ float norm_fold(const Norm *norm, float *weights, int64_t channels) {
   return (float)bias;
 }
 
-static void fill_affine(void *memory, const void *state) {
-  const ProductInput *input = state;
-  float *pairs = memory;
-  for (int64_t k = 0; k < input->channels; k++) {
-    pairs[2 * k] = of_channel(input->norm->scale, k, 1);
-    pairs[2 * k + 1] = of_channel(input->norm->shift, k, 0);
-  }
-}
-
-static void describe_rows(Launch *launch, const char *name, const Value *value, Dim pitch, Access access) {
-  const char *pointer = launch_pointer(launch, recipe_value(launch->recipe, value), KILN_FLOAT16, access);
-  text_format(&launch->code, "  FN auto %s(const Params &p, int row) { return %s + (i64)row * %s; }\n", name,
-              pointer, launch_size(launch, pitch));
-}
-
 void norm_describe(Launch *launch, const Product *product) {
   const ProductInput *input = product->inputs;
   const Norm *norm = input->norm;
   launch_define(launch, "NORMALISES", "1");
   text_format(&launch->code,
-              "struct Norm {\n  static constexpr int CHANNELS = %" PRId64
-              ", IS_CENTRED = %d, IS_STORED = %d;\n"
-              "  static constexpr float EPSILON = %a;\n",
-              input->channels, norm->centred, norm->stored, norm->epsilon);
-  if (norm->stored) {
-    const Hash key = hash_integer(hash_string((Hash){0}, "scales and shifts"), norm->result->id);
-    const Address affine = recipe_packed(launch->recipe, key, 8 * input->channels, fill_affine, input);
-    text_format(&launch->code, "  FN const float *affine(const Params &p) { return %s; }\n",
-                launch_pointer(launch, affine, KILN_FLOAT32, READ));
-    describe_rows(launch, "raw", input->x, input->pitch, READ);
-    describe_rows(launch, "result", norm->result, norm->result_pitch, WRITE);
-  }
-  text_format(&launch->code, "};\n");
+              "struct Norm {\n  static constexpr int CHANNELS = %" PRId64 ", IS_CENTRED = %d;\n"
+              "  static constexpr float EPSILON = %a;\n};\n",
+              input->channels, norm->centred, norm->epsilon);
 }

@@ -8,15 +8,10 @@ struct Norm {
   const Value *result, *scale, *shift; /* the last two may be NULL */
   double epsilon;
   bool centred;
-  bool stored; /* something else reads the result, so the kernel writes it too */
-  Dim result_pitch;
 };
 
-/* Whether the site starts with a normalisation, and a product of its result that can take it in. */
+/* Whether the site starts with a normalisation that only the product after it reads. */
 bool product_match_normalised(const Site *site, Product *product);
-
-/* Whether tiles of this width can store the result among them, if they have to. */
-bool norm_fits(const Product *product, int tile_columns, bool loads_early);
 
 /* Changes one column's weights into those for raw rows, and returns what the shift adds to its bias. */
 float norm_fold(const Norm *norm, float *weights, int64_t channels);

@@ -62,10 +62,12 @@ static double estimate(const Choice *c, const Site *site) {
   const double waiting = steps > c->stages ? 0.94e-6 / c->stages / together : 0;
   const double finishing = area / c->split / c->groups * (c->staged ? 0.75e-10 : 1.36e-10) / together +
                            (c->split > 1 ? area * 1.6e-10 : 0);
+  const double gathering = c->product->inputs->norm ? 0.11e-6 * c->rows / 64 / groups_to_a_tile(c) : 0;
   /* In turns, only the last tile is finished with the tensor cores idle, though by one group. */
   const double finished = c->in_turns ? 2 + 0.2 * in_turn : in_turn;
   return kernel_seconds(site, c->product->unit_count,
-                        steps * fmax(fmax(multiplying, fetching), waiting) + finished * finishing) +
+                        steps * (fmax(fmax(multiplying, fetching), waiting) + gathering) +
+                            finished * finishing) +
          (c->split > 1 ? 0.57e-6 : 0) + (c->sharers > 1 ? 0.3e-6 : 0) +
          (!c->staged && in_turn > 1 ? 0.24e-6 : 0);
 }
@@ -77,7 +79,6 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
     return;
   if (choice.product->inputs[0].group && choice.columns != GROUPED_COLUMNS) return;
   const bool normalises = choice.product->inputs->norm;
-  if (normalises && (choice.split > 1 || !norm_fits(choice.product, choice.columns, choice.one_tile))) return;
   if (!share_out_memory(&choice, site->device)) return;
   const char *name =
       arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s%s", choice.rows, choice.columns,
@@ -90,15 +91,15 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
   PUSH(site->arena, *tactics,
        (Tactic){.unit_count = choice.product->unit_count,
                 .name = name,
-                .estimate = estimate(&choice, site) * (normalises ? 1.08 : 1),
+                .estimate = estimate(&choice, site),
                 .choice = arena_copy(site->arena, &choice, sizeof choice)});
 }
 
 /* Two blocks fit a multiprocessor, so that the next layer's can wait beside this one's. */
 static void offer_small_tiles(const Site *site, const Product *product, Tactics *tactics) {
   for (int groups = 1; groups <= 2; groups++)
-    for (int columns = 16 * groups; columns <= 128 / groups; columns += columns < 64 ? 16 : 32)
-      for (int split = 1; split <= 8 && columns / 8 % split == 0; split *= 2) {
+    for (int columns = 16 * groups; columns <= 128 / groups; columns *= 2)
+      for (int split = 1; split <= 8 && split <= columns / 8; split *= 2) {
         Choice choice = {product, 64 * groups, columns, groups, 2, split, 1, .one_tile = true};
         const int64_t blocks = dim_optimum(block_count(&choice, site->device));
         if (split > 1 && product->steps < 2 * split) break;
@@ -113,10 +114,10 @@ static void offer_walking_tiles(const Site *site, const Product *product, Tactic
   static const struct {
     int rows, columns, groups, resident;
   } tiles[] = {{128, 256, 2, 1}, {256, 128, 2, 1}, {128, 192, 2, 1}, {192, 128, 3, 1}, {192, 192, 3, 1},
-               {128, 160, 2, 1}, {128, 128, 2, 1}, {128, 128, 1, 2}, {256, 96, 2, 1},  {128, 96, 1, 2},
-               {256, 64, 2, 1},  {128, 64, 1, 2},  {128, 64, 1, 3},  {64, 256, 1, 1},  {64, 128, 1, 2},
-               {64, 128, 1, 3},  {64, 96, 1, 3},   {64, 64, 1, 2},   {64, 64, 1, 4},   {128, 48, 1, 3},
-               {128, 32, 1, 3},  {128, 16, 1, 4}};
+               {128, 128, 2, 1}, {128, 128, 1, 2}, {256, 96, 2, 1},  {128, 96, 1, 2},  {256, 64, 2, 1},
+               {128, 64, 1, 2},  {128, 64, 1, 3},  {64, 256, 1, 1},  {64, 128, 1, 2},  {64, 128, 1, 3},
+               {64, 96, 1, 3},   {64, 64, 1, 2},   {64, 64, 1, 4},   {128, 48, 1, 3},  {128, 32, 1, 3},
+               {128, 16, 1, 4}};
   for (int i = 0; i < COUNT_OF(tiles); i++)
     for (int sharers = 1; sharers <= 2; sharers++) {
       Choice choice = {product, tiles[i].rows, tiles[i].columns, tiles[i].groups, tiles[i].resident,
@@ -126,8 +127,7 @@ static void offer_walking_tiles(const Site *site, const Product *product, Tactic
     }
   for (int columns = 128; columns <= 192 && product->inputs->node->op == OP_MATMUL; columns += 64) {
     const Choice choice = {product, 128, columns, 2, 1, 1, 1, .staged = true, .in_turns = true};
-    const bool spills = columns > 128 && product->inputs->norm && product->inputs->norm->stored;
-    if (!spills && turns(site, tile_count(&choice)) > 1) offer(site, choice, tactics);
+    if (turns(site, tile_count(&choice)) > 1) offer(site, choice, tactics);
   }
 }
 
@@ -137,7 +137,7 @@ static void offer_all(const Site *site, const Product *found, Tactics *tactics) 
   product->stores_eights |= product->stored == product->result && product->result->type == KILN_FLOAT16 &&
                             product->columns % 8 == 0 &&
                             layout_has_aligned_rows(product->result, product->column_axis);
-  offer_small_tiles(site, product, tactics);
+  if (!product->inputs->norm) offer_small_tiles(site, product, tactics);
   if (product->result_is_matrix || product->stores_eights) offer_walking_tiles(site, product, tactics);
 }
 
