@@ -38,6 +38,11 @@ static Candidate *write_out(Search *search, const Site *site, const Tactic *tact
   return candidate;
 }
 
+Candidate *place_reference(Search *search, Place *place) {
+  if (!place->reference && place->plain) place->reference = write_out(search, &place->site, place->plain);
+  return place->reference;
+}
+
 static bool fits_workspace(const Candidate *candidate, size_t workspace) {
   size_t scratch = 0;
   EACH(memory, candidate->recipe.memories)
@@ -84,11 +89,11 @@ static void list_candidates(Search *search, Place *place) {
   Tactics tactics = {0};
   propose(general_families, site, &tactics);
   ASSERT(tactics.count > 0);
-  place->reference = write_out(search, site, &tactics.items[0]);
   if (search->options->reference)
     tactics.count = 1;
   else
     propose(fast_families, site, &tactics);
+  place->plain = tactics.items;
 
   const Tactic **ranked = NEW(search->arena, const Tactic *, tactics.count), *best = NULL;
   for (int i = 0; i < tactics.count; i++) ranked[i] = &tactics.items[i];
@@ -98,14 +103,15 @@ static void list_candidates(Search *search, Place *place) {
     if (!tactic->family->general && !passes_filter(search, tactic)) continue;
     if (!best || best->unit_count != tactic->unit_count) rank = 0;
     if (rank && !makes_shortlist(search, rank, tactic->estimate / best->estimate)) continue;
-    Candidate *candidate = tactic == tactics.items ? place->reference : write_out(search, site, tactic);
+    Candidate *candidate =
+        tactic == place->plain ? place_reference(search, place) : write_out(search, site, tactic);
     if (!fits_workspace(candidate, search->options->workspace)) continue;
     if (rank++ == 0) best = tactic;
     PUSH(search->arena, place->candidates, candidate);
   }
   if (!place->candidates.count || place->candidates.items[0]->tactic.unit_count > 1)
     fail(KILN_INVALID_ARGUMENT, "%s needs more scratch memory than the workspace allows; raise --workspace",
-         candidate_nodes(place, place->reference));
+         candidate_nodes(place, place_reference(search, place)));
 }
 
 /* The least time from each place to the region's end. */
@@ -117,7 +123,7 @@ static double *times_to_end(const Region *region) {
     EACH(candidate, place->candidates)
       rest[i] = fmin(rest[i], (*candidate)->seconds + rest[i + (*candidate)->tactic.unit_count]);
     /* The reference serves where every candidate was wrong or dropped, but only if nothing else can. */
-    if (isinf(rest[i])) rest[i] = (place->reference ? 1 : 0) + rest[i + 1];
+    if (isinf(rest[i])) rest[i] = (place->plain ? 1 : 0) + rest[i + 1];
   }
   return rest;
 }
@@ -128,7 +134,7 @@ void region_weigh(Region *region) {
   double *reach = NEW(region->places->site.arena, double, region->count + 1);
   for (int i = 1; i <= region->count; i++) reach[i] = INFINITY;
   for (int i = 0; i < region->count; i++) {
-    if (!region->places[i].reference) reach[i + 1] = reach[i];
+    if (!region->places[i].plain) reach[i + 1] = reach[i];
     EACH(at, region->places[i].candidates) {
       const int end = i + (*at)->tactic.unit_count;
       reach[end] = fmin(reach[end], reach[i] + (*at)->seconds);
@@ -242,19 +248,19 @@ static void open_bodies(Search *search, Place *place, const Node *node) {
 
 /* ---- Choosing ---- */
 
-void region_choose(Kernels *kernels, Region *region) {
+void region_choose(Search *search, Region *region) {
   if (!region->count) return;
   for (int i = 0; i < region->count; i++) region->places[i].chosen = NULL;
   const double *rest = times_to_end(region);
   for (int i = 0; i < region->count;) {
     Place *place = &region->places[i];
     double least = INFINITY;
-    place->chosen = place->reference;
     EACH(candidate, place->candidates) {
       const double total = (*candidate)->seconds + rest[i + (*candidate)->tactic.unit_count];
       if (total < least) least = total, place->chosen = *candidate;
     }
-    if (place->chosen) candidate_want(kernels, place->chosen);
+    if (!place->chosen) place->chosen = place_reference(search, place);
+    if (place->chosen) candidate_want(search->kernels, place->chosen);
     i += place->chosen ? place->chosen->tactic.unit_count : 1;
   }
 }

@@ -18,7 +18,8 @@ typedef struct Region Region;
 typedef struct Place {
   Site site;
   ARRAY(Candidate *) candidates; /* none for control flow */
-  Candidate *reference;          /* the plain way to run this one unit; not always among the candidates */
+  const Tactic *plain;           /* a general way to run this one unit; not always among the candidates */
+  Candidate *reference;          /* that tactic, once place_reference has written it out */
   int ways;                      /* candidates that cover it */
   bool contested;                /* its candidates are to be checked and timed */
   Candidate *chosen;             /* NULL where an earlier place's choice covers it */
@@ -44,8 +45,11 @@ typedef struct Search {
 
 Region *region_of_graph(Search *search, const Graph *graph);
 
+/* Writing a tactic out packs its weights, so the plain one waits until it is needed. */
+Candidate *place_reference(Search *search, Place *place);
+
 /* Sets `chosen` to the cheapest run of candidates that covers each unit once, and asks for their kernels. */
-void region_choose(Kernels *kernels, Region *region);
+void region_choose(Search *search, Region *region);
 
 /* Sets the candidates' regrets. */
 void region_weigh(Region *region);

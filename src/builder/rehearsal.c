@@ -32,7 +32,7 @@ typedef struct Cast {
 static Cast cast_now(Rehearsal *rehearsal, Arena *arena) {
   Region *region = rehearsal->region;
   Cast cast = {.assembler = assembler_for(arena, rehearsal->graph, NEW(arena, Plan, 1))};
-  region_choose(rehearsal->search->kernels, region);
+  region_choose(rehearsal->search, region);
   for (const Place *place = region->places; place < region->places + region->count; place++) {
     if (!place->chosen) continue;
     cast.key = hash_bytes(cast.key, &place->chosen->key, sizeof(Hash));
@@ -139,7 +139,7 @@ static const Candidate *next_rival(const Place *place, Table *tried) {
 
 void rehearse(Search *search, const Graph *graph, Region *region) {
   for (int i = 0; i < region->count; i++)
-    if (!region->places[i].reference) return;
+    if (!region->places[i].plain) return;
   Arena *arena = arena_create(search->arena);
   Rehearsal rehearsal = {search, graph, region, rig_create(arena, search->kernels, graph->dims),
                          .uploads = {.arena = arena}};

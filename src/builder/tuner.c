@@ -27,7 +27,7 @@ static bool recall(const Search *search, Candidate *candidate) {
   return true;
 }
 
-static void plan_job(Tuner *tuner, const Place *place) {
+static void plan_job(Tuner *tuner, Place *place) {
   Search *search = tuner->search;
   Job job = {.place = place};
   EACH(at, place->candidates) {
@@ -42,7 +42,7 @@ static void plan_job(Tuner *tuner, const Place *place) {
     PUSH(search->arena, job.candidates, candidate);
     candidate_want(search->kernels, candidate);
     for (int k = 0; k < candidate->tactic.unit_count; k++)
-      candidate_want(search->kernels, place[k].reference);
+      candidate_want(search->kernels, place_reference(search, &place[k]));
   }
   if (job.candidates.count) PUSH(search->arena, tuner->jobs, job);
 }
