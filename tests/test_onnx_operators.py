@@ -365,6 +365,40 @@ def embedding(g, x):
 
 case("EmbedLayerNormalization", embedding, TOKENS)
 
+for name, places, options in [
+    ("from-the-first", lambda g, x: [2], {}),
+    ("of-each", lambda g, x: g.Cast(key_flags(g, x), to=TensorProto.INT64), {"interleaved": 1}),
+    ("in-part", lambda g, x: [0], {"num_heads": 1, "rotary_embedding_dim": 4}),
+]:
+    case(
+        f"RotaryEmbedding-positions-{name}",
+        lambda g, x, places=places, options=options: g.RotaryEmbedding(
+            x, places(g, x), g.weight(12, 2), g.weight(12, 2), **options, **MICROSOFT
+        ),
+        TOKENS,
+    )
+
+
+@pytest.mark.parametrize("both_ways", [0, 1])
+def test_relative_position_bias(both_ways, device):
+    """ONNX Runtime has no such kernel for the CPU. With these numbers, T5's buckets start at powers of 2."""
+    buckets = np.digitize(np.arange(140), [1, 2, 3, 4, 8, 16, 32])
+    table = weights(8 + 8 * both_ways, 3)
+    g = Graph()
+    length = size(g, g.input("x", ["n"]), 0)
+    g.output(
+        g.RelativePositionBias(
+            table, length, length, max_distance=64, is_bidirectional=both_ways, **MICROSOFT
+        ),
+        "y",
+    )
+    engine = tensorkiln.build(
+        g.bytes(), device=device, shapes={"x": ((1,), (9,), (140,))}, search="heuristic"
+    )
+    ahead = np.arange(140) - np.arange(140)[:, None]
+    rows = buckets[abs(ahead)] + 8 * (ahead > 0) if both_ways else buckets[np.maximum(-ahead, 0)]
+    assert_close(engine.run(g.feeds(n=140))["y"], table[rows].transpose(2, 0, 1)[None], 0)
+
 
 def build_open(g, device, **options):
     runs = [g.feeds(**sizes) for sizes in SIZES]

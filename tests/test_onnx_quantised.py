@@ -47,6 +47,10 @@ def lstm(*parameters):
     )
 
 
+def flags(g, x):
+    return g.Cast(g.Less(g.ReduceMean(floats((0, -1, 16))(g, x), axes=[2], keepdims=0), 0.1), to=6)
+
+
 def few_bits(bits, *rest):
     """The depth of 40 leaves the last of three blocks half full."""
     operands = floats((0, -1, 40)), weights(6, 3, 2 * bits, dtype=U8), scales(18), *rest
@@ -74,8 +78,12 @@ CASES = {
     ),
     "attention": node(
         "QAttention", quantised((0, -1, 16)), weights(16, 48), scales(48), X[0], W[0],
-        lambda g, x: g.Cast(g.Less(g.ReduceMean(floats((0, -1, 16))(g, x), axes=[2], keepdims=0), 0.1), to=6),
-        X[1], W[1], num_heads=2,
+        flags, X[1], W[1], num_heads=2,
+    ),
+    "embedding": node(
+        "QEmbedLayerNormalization", flags, flags,
+        *(weights(*shape, dtype=U8) for shape in [(2, 6), (20, 6), (2, 6), (6,), (6,)]),
+        flags, *scales(5), *weights(5, dtype=U8), outputs=["y", "lengths"],
     ),
     "lstm": lstm(2),
     "lstm by columns": lstm(2, 12),
@@ -94,7 +102,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(name, where):
     g = Graph()
-    g.output(CASES[name](g, g.input("x", ["n", *SHAPE])), "y")
+    results = CASES[name](g, g.input("x", ["n", *SHAPE]))
+    g.output(results if isinstance(results, str) else results[0], "y")
     shapes = {"x": [(n, *SHAPE) for n in (1, 2, 2)]}
     engine = tensorkiln.build(g.bytes(), device=where, shapes=shapes, search="heuristic")
     for feeds in g.feeds(n=1), g.feeds(n=2):

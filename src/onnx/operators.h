@@ -61,6 +61,8 @@ Value *interpolation_weight(Value *offset, Interpolation mode, double a);
 /* Which keys each query may see; both are [batch, heads, tokens, size]. */
 Value *causal_mask(const Value *query, const Value *key, Dim past);
 Value *keys_before(const Value *key, Value *ends);
+/* Turns [batch, heads, tokens, size] by angles of [batch, tokens, pairs], as the node's attributes say. */
+Value *rotate_pairs(const Call *call, Value *x, Value *cosines, Value *sines);
 /* com.microsoft's Attention from its projected input on. The last three say which operands those are. */
 Value *packed_attention(const Call *call, Value *packed, int mask, int past_index, int bias);
 

@@ -58,16 +58,14 @@ static Value *lower_attention(Call *call) {
 }
 
 /* [batch, tokens, pairs] as [batch, 1, tokens, pairs]. */
-static Value *rotation(const Call *call, int index, Dim pairs) {
-  Value *table = has_operand(call, 3) ? take(ranked_operand(call, index, 2), 0, ranked_operand(call, 3, 2))
-                                      : ranked_operand(call, index, 3);
+static Value *rotation(const Call *call, Value *table, Dim pairs) {
+  expect_rank(table, 3, 3, "a cache, once its positions are taken,");
   require_shapes(call->graph, dim_less_equal(pairs, size_at(table, 2)), "a cache is too narrow",
                  &table->shape, SHAPE(pairs));
   return insert_axis(narrow(table, 2, ZERO, pairs), 1);
 }
 
-static Value *lower_rotary_embedding(Call *call) {
-  Value *x = with_heads(call, 0, "num_heads");
+Value *rotate_pairs(const Call *call, Value *x, Value *cosines, Value *sines) {
   Dim size = size_at(x, 3), turned = integer_attribute(call, "rotary_embedding_dim", 0)
                                          ? dim_of(positive_attribute(call, "rotary_embedding_dim", 0))
                                          : size;
@@ -77,12 +75,22 @@ static Value *lower_rotary_embedding(Call *call) {
   bool interleaved = flag_attribute(call, "interleaved", false);
   Value *a = op_slice(x, 3, ZERO, pairs, 1 + interleaved),
         *b = op_slice(x, 3, interleaved ? ONE : pairs, pairs, 1 + interleaved);
-  Value *cosine = rotation(call, 1, pairs), *sine = rotation(call, 2, pairs);
+  Value *cosine = rotation(call, cosines, pairs), *sine = rotation(call, sines, pairs);
   Value *first = subtract(multiply(cosine, a), multiply(sine, b)),
         *second = add(multiply(sine, a), multiply(cosine, b));
   Value *y = interleaved ? join(insert_axis(first, 4), insert_axis(second, 4), 4) : join(first, second, 3);
-  y = join(op_reshape(y, SHAPE(size_at(x, 0), size_at(x, 1), size_at(x, 2), turned)),
-           narrow(x, 3, turned, dim_sub(size, turned)), 3);
+  return join(op_reshape(y, SHAPE(size_at(x, 0), size_at(x, 1), size_at(x, 2), turned)),
+              narrow(x, 3, turned, dim_sub(size, turned)), 3);
+}
+
+static Value *cached_angles(const Call *call, int index) {
+  return has_operand(call, 3) ? take(ranked_operand(call, index, 2), 0, ranked_operand(call, 3, 2))
+                              : operand(call, index);
+}
+
+static Value *lower_rotary_embedding(Call *call) {
+  Value *y =
+      rotate_pairs(call, with_heads(call, 0, "num_heads"), cached_angles(call, 1), cached_angles(call, 2));
   return rank_of(operand(call, 0)) == 3 ? merge_heads(y) : y;
 }
 

@@ -61,21 +61,68 @@ static Value *lower_skip_normalization(Call *call) {
   return y;
 }
 
+/* Rows of a table, or all of a scale or bias. The quantised operator has scales and zero points for these. */
+static Value *embedding_weights(const Call *call, int index, Value *rows) {
+  Value *x = rows ? take(ranked_operand(call, index, 2), 0, rows) : operand(call, index);
+  return call->row->variant ? dequantised(x, operand(call, index + 6), operand(call, index + 11)) : x;
+}
+
 static Value *lower_embed_normalization(Call *call) {
   Value *tokens = ranked_operand(call, 0, 2);
-  Value *places = has_operand(call, 8) ? operand(call, 8) : op_iota(call->graph, size_at(tokens, 1));
+  bool placed = !call->row->variant && has_operand(call, 8);
+  Value *places = placed ? operand(call, 8) : op_iota(call->graph, size_at(tokens, 1));
   Value *table = ranked_operand(call, 3, 2);
-  if (!has_operand(call, 8))
+  if (!placed)
     require_shapes(call->graph, dim_less_equal(size_at(tokens, 1), size_at(table, 0)),
                    "there are more tokens than positions", &tokens->shape, &table->shape);
-  Value *sum = add(take(ranked_operand(call, 2, 2), 0, tokens), take(table, 0, places));
-  if (has_operand(call, 1)) sum = add(sum, take(ranked_operand(call, 4, 2), 0, operand(call, 1)));
+  Value *sum = add(embedding_weights(call, 2, tokens), embedding_weights(call, 3, places));
+  if (has_operand(call, 1)) sum = add(sum, embedding_weights(call, 4, operand(call, 1)));
   set_result(call, 1,
              has_operand(call, 7) ? flatten(sum_over(ranked_operand(call, 7, 2), 1U << 1))
                                   : filled(tokens, SHAPE(size_at(tokens, 0)), 0));
   set_result(call, 2, sum);
   Normalisation normalisation = last_axis(call, sum, 5, true);
+  normalisation.scale = embedding_weights(call, 5, NULL);
+  normalisation.bias = embedding_weights(call, 6, NULL);
   return composite_normalise(sum, &normalisation);
+}
+
+/* T5's: near distances have a bucket each, and farther ones share by their logarithm. */
+static Value *lower_relative_position_bias(Call *call) {
+  Value *table = ranked_operand(call, 0, 2);
+  bool both_ways = flag_attribute(call, "is_bidirectional", false);
+  expect(dim_is_constant(size_at(table, 0)), "the number of buckets must be fixed");
+  int64_t buckets = size_at(table, 0).offset / (1 + both_ways), near = buckets / 2;
+  double reach = (double)positive_attribute(call, "max_distance", 0) / (double)near;
+  expect(near > 0 && reach > 1, "there are too few buckets, or max_distance is too small for them");
+  Value *offset = subtract(positions(call->graph, size_operand(call, 2), 1, 2),
+                           positions(call->graph, size_operand(call, 1), 0, 2));
+  Value *distance = absolute(both_ways ? offset : minimum(offset, number(offset, 0)));
+  Value *far = cast(maximum(distance, number(distance, (double)near)), KILN_FLOAT32);
+  far = op_unary(SCALAR_LOG, divide(far, number(far, (double)near)));
+  /* The nudge keeps a distance that starts a bucket in it, however the logarithm rounds. */
+  far = cast(plus(times(far, (double)(buckets - near) / log(reach)), (double)near + 1e-5), KILN_INT64);
+  Value *bucket = where(less(distance, number(distance, (double)near)), distance,
+                        minimum(far, number(far, (double)(buckets - 1))));
+  if (both_ways) bucket = where(less(number(offset, 0), offset), plus(bucket, (double)buckets), bucket);
+  return insert_axis(take(swap_last_axes(table), 1, bucket), 0);
+}
+
+/* The positions are those of every token, or that of the first. */
+static Value *lower_rotary_embedding(Call *call) {
+  if (flag_attribute(call, "is_packed_batching", false))
+    fail(KILN_UNSUPPORTED, "is_packed_batching is not supported");
+  Value *x = operand(call, 0), *places = operand(call, 1), *cosines = ranked_operand(call, 2, 2);
+  expect_rank(x, 3, 4, "the input");
+  if (rank_of(x) == 3) {
+    Dim heads = dim_div(size_at(x, 2), dim_times(size_at(cosines, 1), 2));
+    x = split_heads(x, integer_attribute(call, "num_heads", 0) || !dim_is_constant(heads) || heads.offset < 1
+                           ? positive_attribute(call, "num_heads", 0)
+                           : heads.offset);
+  }
+  if (rank_of(places) < 2) places = add(positions(call->graph, size_at(x, 2), 1, 2), scalar_operand(call, 1));
+  Value *y = rotate_pairs(call, x, take(cosines, 0, places), take(ranked_operand(call, 3, 2), 0, places));
+  return rank_of(operand(call, 0)) == 3 ? merge_heads(y) : y;
 }
 
 /* A list has where each sequence ends, and may go on with where each starts; else there is a flag for each
@@ -185,8 +232,12 @@ const Operator microsoft_operators[] = {
     ROW("Gelu", 1, lower_gelu, false, .widens = true),
     ROW("MultiHeadAttention", 10, lower_multi_head_attention,
         .note = "Without a shared past buffer or the `qk` output."),
+    ROW("QEmbedLayerNormalization", 18, lower_embed_normalization, true),
     ROW("QuantizeLinear", 3, lower_quantize),
     ROW("QuickGelu", 1, lower_quick_gelu, .widens = true),
+    ROW("RelativePositionBias", 3, lower_relative_position_bias),
+    ROW("RotaryEmbedding", 4, lower_rotary_embedding, .widens = true,
+        .note = "Without `is_packed_batching`."),
     ROW("SkipLayerNormalization", 5, lower_skip_normalization, true),
     ROW("SkipSimplifiedLayerNormalization", 4, lower_skip_normalization, false),
     {0},
