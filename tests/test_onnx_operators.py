@@ -291,6 +291,12 @@ case(
     ),
 )
 
+# TensorFlow writes a 1-D convolution as a 2-D one of width 1.
+for pads, group in [([1, 0, 2, 0], 1), ([0] * 4, 2), ([0, 0, 0, 1], 1), ([0, 1, 0, 0], 4)]:
+    operator("Conv", weights(8, 4 // group, 3, 1), weights(8), pads=pads, group=group, shape=["n", 4, "h", 1])
+operator("Conv", weights(8, 4, 3, 1), pads=[0, 1, 0, 0], strides=[1, 2], shape=["n", 4, "h", 1])
+operator("Conv", weights(8, 4, 3, 1, 1), shape=["n", 4, "h", 1, 1])
+
 # What ONNX Runtime's optimiser leaves behind.
 TOKENS, MICROSOFT = ["n", "h", 8], {"domain": "com.microsoft"}
 for op, bias in [("Gelu", []), ("BiasGelu", [weights(8)]), ("FastGelu", [weights(8)]), ("QuickGelu", [])]:
@@ -397,7 +403,7 @@ def test_relative_position_bias(both_ways, device):
     )
     ahead = np.arange(140) - np.arange(140)[:, None]
     rows = buckets[abs(ahead)] + 8 * (ahead > 0) if both_ways else buckets[np.maximum(-ahead, 0)]
-    assert_close(engine.run(g.feeds(n=140))["y"], table[rows].transpose(2, 0, 1)[None], 0)
+    assert_close(engine.run(g.feeds(n=140))["y"], table.reshape(3, -1)[None, :, rows], 0)
 
 
 def build_open(g, device, **options):

@@ -94,6 +94,13 @@ static void describe_convolution(OnednnProblem *problem, const Call *call, const
     problem->pad_before[k] = size_now(call->sizes, window->pad_before[k]);
     problem->pad_after[k] = max_of(end - problem->pad_before[k] - call->inputs[0]->dims[k + 2], 0);
   }
+  /* Its kernels block along the last axis, and are three times slower if that has one pixel. */
+  for (int k = window->rank - 1; k > 0; k--) {
+    if (call->inputs[0]->dims[k + 2] != 1 || problem->pad_before[k] || problem->pad_after[k]) break;
+    problem->x.rank--;
+    problem->weights.rank--;
+    problem->result.rank--;
+  }
 }
 
 static void describe_pixels(OnednnTensor *to, int64_t pixels, int64_t channels) {

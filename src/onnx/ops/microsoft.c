@@ -105,7 +105,9 @@ static Value *lower_relative_position_bias(Call *call) {
   Value *bucket = where(less(distance, number(distance, (double)near)), distance,
                         minimum(far, number(far, (double)(buckets - 1))));
   if (both_ways) bucket = where(less(number(offset, 0), offset), plus(bucket, (double)buckets), bucket);
-  return insert_axis(take(swap_last_axes(table), 1, bucket), 0);
+  /* The table's shape says [buckets, heads], but ONNX Runtime writes and reads it head by head. */
+  table = op_reshape(table, SHAPE(size_at(table, 1), size_at(table, 0)));
+  return insert_axis(take(table, 1, bucket), 0);
 }
 
 /* The positions are those of every token, or that of the first. */
