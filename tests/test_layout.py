@@ -10,6 +10,7 @@ def check(g, gpu, shapes=None, **sizes):
     engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", search="heuristic", shapes=shapes)
     plain = tensorkiln.build(g.bytes(), device="cpu", reference=True, shapes=shapes)
     assert_close(engine.run(feeds), plain.run(feeds), tolerance=3e-3)
+    return engine
 
 
 def test_a_value_in_several_places_of_nested_concatenations(gpu):
@@ -54,3 +55,17 @@ def test_a_join_whose_channels_are_open(gpu):
     b = g.Reshape(g.Relu(g.input("y", [1, "c", 16, 16])), [1, -1, 4, 4])
     g.output(g.conv(g.Concat(a, b, axis=1), 48, 16, 1))
     check(g, gpu, {"y": ((1, 1, 16, 16), (1, 2, 16, 16), (1, 2, 16, 16))}, c=2)
+
+
+def test_attention_leaves_the_next_part_alone(gpu):
+    """A tensor store of its 60 columns would run on to column 64."""
+    g = Graph()
+    x = g.input("x", [1, 200, 16])
+    earlier = g.MatMul(x, g.weight(16, 4))
+    g.output(g.Softmax(earlier, axis=1))
+    projections = (g.MatMul(g.input(name, [1, 200, 16]), g.weight(16, 64, scale=0.1)) for name in "qkv")
+    q, k, v = (g.Slice(y, [0], [60], [2]) for y in projections)
+    mixed = g.MatMul(g.Softmax(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), axis=-1), v)
+    g.output(g.MatMul(g.Concat(mixed, earlier, axis=2), g.weight(64, 8)))
+    engine = check(g, gpu)
+    assert any(step["tactic"].startswith("attention") for step in engine.describe()["buckets"][0]["steps"])

@@ -120,7 +120,8 @@ bool fused_attention_match(const Site *site, FusedAttention *attention) {
     return false;
   index_unflatten(&heads, dim_index(result->graph->dims, "head", attention->heads), attention->head_index);
   attention->lead = attention_lead(site, attention);
-  attention->result_is_mapped = match_tensor(attention, result, false, &attention->result);
+  attention->result_is_mapped = match_tensor(attention, result, false, &attention->result) &&
+                                layout_has_room_after_rows(result, result->shape.rank - 1);
   return match_tensor(attention, node_input(pattern->scoring, 0), false, &attention->query) &&
          match_tensor(attention, node_input(pattern->scoring, 1), true, &attention->key) &&
          match_tensor(attention, node_input(pattern->mixing, 1), false, &attention->value);
