@@ -55,9 +55,7 @@ static Value *for_heads(Value *x, const Node *reader, const Shape *heads) {
 /* The node that made `x`, if it only shows its operand's memory another way. */
 static const Node *mover(const Value *x) {
   const Node *node = x->producer;
-  return node && (node->op == OP_VIEW || node->op == OP_RESHAPE) && node_input(node, 0)->type == x->type
-             ? node
-             : NULL;
+  return node_is_view_or_reshape(node) && node_input(node, 0)->type == x->type ? node : NULL;
 }
 
 /* The axis of a view's operand that steps with `axis` of its result, or NO_AXIS. */
@@ -131,8 +129,7 @@ static Value *by_token(Value *x, bool transposed) {
 /* ---- Masks ---- */
 
 static bool is_cheap(const Node *node) {
-  if (node->op != OP_MAP)
-    return node->op == OP_VIEW || node->op == OP_RESHAPE || node->op == OP_IOTA || node->op == OP_SIZES;
+  if (node->op != OP_MAP) return node_is_view_or_reshape(node) || node->op == OP_IOTA || node->op == OP_SIZES;
   return !(node->scalar >= SCALAR_SQRT && node->scalar <= SCALAR_ATANH) && node->scalar != SCALAR_POW &&
          node->scalar != SCALAR_DIV && node->scalar != SCALAR_REM;
 }

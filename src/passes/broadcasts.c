@@ -30,7 +30,7 @@ static int64_t lower_bound(const Value *x, int depth) {
   const Node *node = x->producer;
   if (!node) return unknown;
   if (node->op == OP_IOTA) return 0;
-  if (node->op == OP_VIEW || node->op == OP_RESHAPE) return lower_bound(node_input(node, 0), depth + 1);
+  if (node_is_view_or_reshape(node)) return lower_bound(node_input(node, 0), depth + 1);
   if (node_is_map(node, SCALAR_AND) && x->type == KILN_BOOL)
     return lower_bound(node_input(node, 0), depth + 1) > 0 && lower_bound(node_input(node, 1), depth + 1) > 0;
   if (node_is_map(node, SCALAR_LESS_EQUAL) && node_input(node, 0)->type == KILN_INT64 &&

@@ -40,7 +40,6 @@ typedef struct Cutter {
 } Cutter;
 
 static NodeState *state_of(const Cutter *cutter, const Node *node) { return &cutter->states[node->position]; }
-static bool is_product(const Node *node) { return node->op == OP_CONV || node->op == OP_MATMUL; }
 static bool is_control(const Node *node) { return node->op == OP_READ_SIZE || node_body_count(node); }
 
 /* Whether a formula can expand it. */
@@ -98,8 +97,8 @@ static void claim_epilogue(Cutter *cutter, Node *product) {
 /* ---- Other nodes ---- */
 
 static bool only_moves(const Node *node) {
-  return node->op == OP_VIEW || node->op == OP_RESHAPE || node->op == OP_IOTA || node->op == OP_SIZES ||
-         node->op == OP_PAD || node_is_map(node, SCALAR_CAST) || node_is_map(node, SCALAR_COPY);
+  return node_is_view_or_reshape(node) || node->op == OP_IOTA || node->op == OP_SIZES || node->op == OP_PAD ||
+         node_is_map(node, SCALAR_CAST) || node_is_map(node, SCALAR_COPY);
 }
 
 /* Whether repeating it costs an instruction or so, and reads no more than storing it would. */
@@ -282,7 +281,7 @@ Units units_of(Arena *arena, const Graph *graph, bool fuse) {
   Cutter cutter = {.arena = arena_create(arena), .fuse = fuse};
   cutter.states = NEW(cutter.arena, NodeState, graph->nodes.count);
   for (int n = graph->nodes.count - 1; n >= 0; n--)
-    if (is_product(graph->nodes.items[n])) claim_epilogue(&cutter, graph->nodes.items[n]);
+    if (node_is_product(graph->nodes.items[n])) claim_epilogue(&cutter, graph->nodes.items[n]);
   for (int n = graph->nodes.count - 1; n >= 0; n--) place_node(&cutter, graph->nodes.items[n]);
   /* Nodes that set symbols run as early as the graph has them, so before any unit that needs a symbol. */
   Units units = {0};

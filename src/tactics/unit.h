@@ -24,7 +24,7 @@ enum { MAX_FUSED_PARTS = 8 };
 /* Whether the layouts already say all that the node does: a view of its operand's memory, or a concatenation
  * whose parts lie in place. */
 static inline bool node_is_free(const Node *node) {
-  return (node->op == OP_VIEW || node->op == OP_RESHAPE || node->op == OP_CONCAT) &&
+  return (node_is_view_or_reshape(node) || node->op == OP_CONCAT) &&
          node_output(node)->layout.owner == node_input(node, 0)->layout.owner;
 }
 

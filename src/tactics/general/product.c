@@ -122,7 +122,7 @@ static void offer_tiling(const Site *site, Tactics *tactics, const Tiling *tilin
 
 static void propose(const Site *site, Tactics *tactics) {
   const Node *node = site->units->anchor;
-  if (!node || !is_product(node)) return;
+  if (!node || !node_is_product(node)) return;
   const Matrices m = matrices_of(node);
   if (is_thin(&m)) return;
   Tiling best[COUNT_OF(tilings)] = {0}, unsplit = {.seconds = INFINITY};

@@ -105,7 +105,7 @@ static void visit_item(Reducer *reducer, const Pass *pass, Dim item, Terms *term
       const Dim before = formula_guard(formula, space_index(space, item, part, depth));
       if (pass) {
         Term term = {.lane = lane, .value = terms_element(formula, pass->node, index, depth)};
-        term.condition = is_product(pass->node) ? "true" : formula_guarded(formula);
+        term.condition = node_is_product(pass->node) ? "true" : formula_guarded(formula);
         if (pass->ranks) term.position = formula_integer(formula, index_flatten(&space->shape, depth));
         PUSH(reducer->arena, *terms, term);
       } else {

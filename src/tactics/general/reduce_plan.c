@@ -69,7 +69,7 @@ static ReducePlan lay_out(const Site *site, bool large_tiles) {
   }
   space_vectorise(plan.by_rows ? &plan.depth : &plan.kept, 0, width,
                   plan.by_rows ? depth_strides : kept_strides, NO_AXIS);
-  for (int axis = kept->rank - 1; axis >= 0 && is_product(anchor); axis--)
+  for (int axis = kept->rank - 1; axis >= 0 && node_is_product(anchor); axis--)
     if (!kept_strides[axis])
       space_tile(&plan.kept, axis, (int)min_of(MAX_KEPT_LANES / space_lanes(&plan.kept), 8));
   return plan;
@@ -146,14 +146,14 @@ static void offer_plan(const Site *site, Tactics *tactics, ReducePlan plan, int6
   ReducePlan whole = plan;
   whole.splits = 1;
   const double whole_seconds = estimate_seconds(site, 1, efficiency / plan.splits);
-  if (is_product(site->units->anchor)) offer_once(site, tactics, whole, whole_seconds);
+  if (node_is_product(site->units->anchor)) offer_once(site, tactics, whole, whole_seconds);
   offer_once(site, tactics, plan, estimate_seconds(site, 1, efficiency));
   offer_once(site, tactics, whole, whole_seconds);
 }
 
 void reduce_propose(const Site *site, Tactics *tactics) {
   const Node *anchor = site->units->anchor;
-  if (!anchor || (is_product(anchor) && !product_is_slim(anchor))) return;
+  if (!anchor || (node_is_product(anchor) && !product_is_slim(anchor))) return;
   if (anchor->op == OP_REDUCE || anchor->op == OP_MATMUL ||
       (anchor->op == OP_CONV && product_has_few_rows(anchor))) {
     const ReducePlan plan = lay_out(site, false);

@@ -95,7 +95,7 @@ const char *terms_factor(Formula *formula, const Node *node, int side, const Dim
 
 const char *terms_element(Formula *formula, const Node *node, const Dim *index, const Dim *depth) {
   const Value *x = node_input(node, 0);
-  if (is_product(node)) {
+  if (node_is_product(node)) {
     const char *left = terms_factor(formula, node, 0, index, depth);
     return formula_let(formula, x->type, "op_mul(%s, %s)", left,
                        terms_factor(formula, node, 1, index, depth));

@@ -4,8 +4,6 @@
 
 #include "tactics/general/general.h"
 
-static inline bool is_product(const Node *node) { return node->op == OP_CONV || node->op == OP_MATMUL; }
-
 /* A reduction's has its operand's rank. A window's is its taps; a convolution's adds a group's channels. */
 Shape terms_depth(const Node *node);
 Combiner terms_combiner(const Node *node);

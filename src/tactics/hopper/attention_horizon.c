@@ -31,7 +31,7 @@ static const Node *trace(Element *element) {
   for (;; *element = operand_of(element, 0)) {
     const Node *node = element->value->producer;
     if (!site_holds(element->site, element->site->unit_count, node)) return NULL;
-    if (node->op != OP_VIEW && node->op != OP_RESHAPE && !node_is_map(node, SCALAR_COPY)) return node;
+    if (!node_is_view_or_reshape(node) && !node_is_map(node, SCALAR_COPY)) return node;
   }
 }
 
