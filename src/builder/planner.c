@@ -1,5 +1,6 @@
 #include "builder/planner.h"
 
+#include "base/log.h"
 #include "builder/assembler.h"
 #include "builder/buckets.h"
 #include "builder/rehearsal.h"
@@ -36,6 +37,9 @@ Plan *plan_graph(Graph *graph, const Signature *signature, const Gpu *gpu, Cache
     if (!bucket_is_possible(graph->dims)) continue;
     /* Kernels trust the checks, so they cannot be tried at sizes that break one. */
     const bool timed = options->search != KILN_SEARCH_HEURISTIC && bucket_optimum_is_valid(graph->dims);
+    if (!timed && options->search != KILN_SEARCH_HEURISTIC)
+      log_message(KILN_LOG_INFO, "bucket %d is built by guesses: the model does not take its largest shapes",
+                  i);
     regions[i] = choose_kernels(&(Search){arena, kernels, &pantry, options, .timed = timed}, graph);
   }
   kernels_compile(kernels);

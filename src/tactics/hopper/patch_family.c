@@ -111,8 +111,7 @@ static void offer_all(const Site *site, const Product *found, const Pool *pool, 
 static bool pools_in_strips(const Product *product, const Pool *pool) {
   for (int direction = X; direction <= Y; direction++)
     if (pool->size[direction] != 2 || pool->stride[direction] != 2 || pool->pad[direction] ||
-        dim_range(dim_sub(dim_times(image_size(pool->result, direction), 2), product->size[direction])).max >
-            0)
+        !dim_at_most(dim_times(image_size(pool->result, direction), 2), product->size[direction]))
       return false;
   return product->result_is_matrix;
 }

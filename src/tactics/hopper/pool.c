@@ -18,7 +18,7 @@ bool pool_match(const Site *site, int index, const Product *product, Pool *pool)
         size.offset > 4 || overlap < 0 || overlap > 1 || pad.offset < 0 || pad.offset >= size.offset)
       return false;
     const Dim last = dim_sub(dim_times(dim_plus(image_size(pool->result, direction), -1), stride), pad);
-    if (dim_range(dim_sub(last, product->size[direction])).max >= 0) return false;
+    if (!dim_at_most(dim_plus(last, 1), product->size[direction])) return false;
     pool->size[direction] = (int)size.offset;
     pool->stride[direction] = (int)stride;
     pool->pad[direction] = (int)pad.offset;
