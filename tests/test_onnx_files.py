@@ -203,6 +203,15 @@ def test_input_that_decides_structure():
         assert_close(engine.run({"x": feeds["x"]}), reference(g, feeds))
 
 
+def test_size_that_a_network_predicts_freezes_nothing():
+    g = Graph()
+    duration = g.Squeeze(g.Abs(g.MatMul(g.input("x", [1, 4]), g.weight(4, 1, scale=9))))
+    g.output(g.Range(0.0, duration, 1.0), "y")
+    for engine in build(g.model()), build(g.model(), examples=g.feeds()):
+        for feeds in g.feeds(seed=2), g.feeds(seed=3):
+            assert_close(engine.run(feeds), reference(g, feeds))
+
+
 def test_marked_outputs_follow_the_models_own():
     model = unchecked([node("Neg", "x", "t"), node("Relu", "t"), node("Abs", "t", "spare")])
     results = build(model, mark_outputs=["spare", "y", "t"]).run({"x": np.array([1, -2], np.float32)})

@@ -134,7 +134,7 @@ void facts_link(Facts *facts, Value *inside, Value *outside) {
   *fact_slot(facts, inside) = (Fact){.seen = true, .elements = elements, .outside = outside};
 }
 
-bool facts_sources(Facts *facts, Value *value, Values *inputs) {
+bool facts_sources(Facts *facts, Value *value, bool through_layers, Values *inputs) {
   Arena *scratch = arena_create(facts->arena);
   Table visited = {.arena = scratch};
   Values pending = {0};
@@ -149,7 +149,7 @@ bool facts_sources(Facts *facts, Value *value, Values *inputs) {
     if (fact->outside) {
       PUSH(scratch, pending, fact->outside);
     } else if (next->producer) {
-      settled = next->producer->op != OP_LOOP;
+      settled = next->producer->op != OP_LOOP && (through_layers || !node_is_product(next->producer));
       EACH(input, next->producer->inputs) PUSH(scratch, pending, *input);
     } else {
       settled = !next->graph->parent && small_count(next) >= 0;

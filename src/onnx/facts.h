@@ -29,8 +29,8 @@ Value *facts_remake(Facts *facts, Value *value, Graph *graph);
 /* Notes that a body's input is `outside` on every trip. */
 void facts_link(Facts *facts, Value *inside, Value *outside);
 /* Adds the model's inputs that `value` is computed from. Returns whether they are all small, and freezing
- * them could make it constant. */
-bool facts_sources(Facts *facts, Value *value, Values *inputs);
+ * them could make it constant. What a convolution or product has computed counts only `through_layers`. */
+bool facts_sources(Facts *facts, Value *value, bool through_layers, Values *inputs);
 
 /* ---- Exact arithmetic on elements ---- */
 

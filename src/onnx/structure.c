@@ -2,9 +2,9 @@
 #include "onnx/vocabulary.h"
 
 /* Whether freezing inputs would settle `value`. It does not return if it can freeze them. */
-static bool try_freezing(const Call *call, Value *value, Values *inputs) {
+static bool try_freezing(const Call *call, Value *value, bool through_layers, Values *inputs) {
   Importer *importer = call->scope->importer;
-  bool settles = facts_sources(&importer->facts, value, inputs);
+  bool settles = facts_sources(&importer->facts, value, through_layers, inputs);
   if (settles) freeze_inputs(importer, inputs);
   return settles;
 }
@@ -12,7 +12,7 @@ static bool try_freezing(const Call *call, Value *value, Values *inputs) {
 void demand_constant(const Call *call, Value *value) {
   const char *name = value->name ? value->name : "an operand";
   Values inputs = {0};
-  if (!try_freezing(call, value, &inputs))
+  if (!try_freezing(call, value, true, &inputs))
     fail(KILN_UNSUPPORTED,
          "\"%s\" decides the graph's structure, but is known only while running; fix the "
          "input shapes that it depends on with --shapes, or the inputs with --const",
@@ -106,7 +106,8 @@ static Sizes sizes_within(const Call *call, Value *value, Bounds bounds) {
   const Ratio *elements = facts_elements(&call->scope->importer->facts, list);
   for (int i = 0; i < small_count(list); i++) {
     bool known = elements && elements[i].bottom;
-    if (!known && try_freezing(call, list, &(Values){0}) && !bounds.clamps) demand_constant(call, value);
+    /* A size that a network predicts is data, however few elements its inputs have. */
+    if (!known && try_freezing(call, list, false, &(Values){0}) && !bounds.clamps) demand_constant(call, value);
     PUSH(arena, sizes, known ? elements[i].top : read_element(list, i, bounds));
   }
   return sizes;
