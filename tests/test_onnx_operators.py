@@ -291,6 +291,22 @@ case(
     ),
 )
 
+
+def scales_for(g, x, sizes):
+    """As PyTorch and TensorFlow ask for a size before opset 11."""
+    wanted, present = (g.Cast(each, to=TensorProto.FLOAT) for each in (sizes, g.Gather(g.Shape(x), [2, 3])))
+    return g.Concat([1.0, 1.0], g.Div(wanted, present), axis=0)
+
+
+for op, opset, mode in [("Upsample", 9, "nearest"), ("Resize", 10, "linear")]:
+    case(
+        f"{op}-by-a-quotient-of-sizes",
+        lambda g, x, op=op, mode=mode: g.node(
+            op, x, scales_for(g, x, g.Concat([16], g.Add(size(g, x, 3), [12]), axis=0)), mode=mode
+        ),
+        opset=opset,
+    )
+
 # TensorFlow writes a 1-D convolution as a 2-D one of width 1.
 for pads, group in [([1, 0, 2, 0], 1), ([0] * 4, 2), ([0, 0, 0, 1], 1), ([0, 1, 0, 0], 4)]:
     operator("Conv", weights(8, 4 // group, 3, 1), weights(8), pads=pads, group=group, shape=["n", 4, "h", 1])

@@ -67,7 +67,9 @@ static Ratio fold_division(ScalarOp op, Ratio a, Ratio b, kiln_type type) {
     if (op == SCALAR_REM) return UNKNOWN;
     if (!dim_is_constant(b.top)) {
       Dim multiple = dim_div(a.top, b.top);
-      return dim_same(dim_mul(multiple, b.top), a.top) ? (Ratio){dim_times(multiple, b.bottom), a.bottom, false} : UNKNOWN;
+      return dim_same(dim_mul(multiple, b.top), a.top)
+                 ? (Ratio){dim_times(multiple, b.bottom), a.bottom, false}
+                 : UNKNOWN;
     }
     return (Ratio){dim_times(a.top, b.bottom), dim_times(b.top, a.bottom).offset, false};
   }

@@ -107,7 +107,8 @@ static Sizes sizes_within(const Call *call, Value *value, Bounds bounds) {
   for (int i = 0; i < small_count(list); i++) {
     bool known = elements && elements[i].bottom;
     /* A size that a network predicts is data, however few elements its inputs have. */
-    if (!known && try_freezing(call, list, false, &(Values){0}) && !bounds.clamps) demand_constant(call, value);
+    if (!known && try_freezing(call, list, false, &(Values){0}) && !bounds.clamps)
+      demand_constant(call, value);
     PUSH(arena, sizes, known ? elements[i].top : read_element(list, i, bounds));
   }
   return sizes;

@@ -93,7 +93,7 @@ static Binding unpack(const Call *call, Value ***packed, const Carried *carried,
 }
 
 Dim emit_growing_loop(const Call *call, const Block *block, Dim limit, Value *condition) {
-  int count = call->input_count - 2;
+  int count = call->input_count - 2, result_count = block->outputs.count - 1;
   const Carried *all = survey_carried(call, block, limit, condition);
   Values before = {0}, after = {0};
   for (int i = 0; i < count; i++) pack(&before, &all[i], all[i].first, ZERO, limit);
@@ -109,13 +109,12 @@ Dim emit_growing_loop(const Call *call, const Block *block, Dim limit, Value *co
     Value *x = carried_value(scope, &all[i], results[i]);
     pack(&after, &all[i], x ? x : empty_stack(scope->graph, all[i].first), dim_plus(loop.counter, 1), limit);
   }
-  for (int i = count; i < block->outputs.count - 1; i++)
-    PUSH(call->graph->arena, after, scope_value(scope, results[i]));
+  for (int i = count; i < result_count; i++) PUSH(call->graph->arena, after, scope_value(scope, results[i]));
   Value *goes_on = op_reshape(scope_value(scope, block->outputs.items[0]), &(Shape){0});
   Dim trips = loop_end(&loop, goes_on, after.items, after.count);
 
   next = after.items;
-  for (int i = 0; i < block->outputs.count - 1; i++)
-    bind_result(call, i, i < count ? unpack(call, &next, &all[i], limit) : (Binding){.value = *next++});
+  for (int i = 0; i < count; i++) bind_result(call, i, unpack(call, &next, &all[i], limit));
+  for (int i = count; i < result_count; i++) set_result(call, i, *next++);
   return trips;
 }

@@ -160,15 +160,57 @@ static void stretch_to_size(Graph *graph, Stretch *stretch, Dim size) {
   stretch->scale = divide(stretch->exact_length, real(graph, stretch->from));
 }
 
+static void stretch_by_scale(Graph *graph, Stretch *stretch, double scale) {
+  stretch->to = scaled_size(stretch->from, (float)scale);
+  stretch->exact = scale == floor(scale);
+  stretch->scale = op_scalar(graph, KILN_FLOAT32, scale);
+  stretch->exact_length = multiply(real(graph, stretch->from), stretch->scale);
+}
+
+/* The list that an element was first computed in; `index` follows it there. */
+static Value *element_at_source(Value *list, int *index) {
+  for (const Node *node; (node = list->producer);) {
+    Value *const *part = node->inputs.items;
+    if (node->op == OP_CONCAT && rank_of(list) == 1)
+      while (*index >= small_count(*part)) *index -= small_count(*part++);
+    else if (node->op != OP_RESHAPE || small_count(*part) < 0)
+      break;
+    list = *part;
+  }
+  return list;
+}
+
+static bool whole_element(const Call *call, Value *list, int index, Dim *size) {
+  const Ratio *elements = facts_elements(&call->scope->importer->facts, list);
+  const Ratio *element = elements && rank_of(list) <= 1 ? &elements[index % small_count(list)] : NULL;
+  if (element) *size = element->top;
+  return element && element->bottom == 1;
+}
+
+/* Before opset 11, exporters asked for a size by dividing it by the present one. */
+static bool stretch_by_quotient(const Call *call, Stretch *stretch, const Node *node, int index) {
+  Dim to, from;
+  if (!node_is_map(node, SCALAR_DIV) || !whole_element(call, node_input(node, 0), index, &to) ||
+      !whole_element(call, node_input(node, 1), index, &from) || !dim_same(from, stretch->from) ||
+      (dim_is_constant(to) && dim_is_constant(from)))
+    return false;
+  stretch_to_size(call->graph, stretch, to);
+  return true;
+}
+
 static void stretch_by_scales(const Call *call, Stretch *stretches, int count, Value *given) {
-  Numbers scales = given ? constant_numbers(call, given) : numbers_attribute(call, "scales");
-  expect(scales.count == count, "it has %d scales for %d axes", scales.count, count);
+  Numbers listed = numbers_attribute(call, "scales");
+  if (!given) given = numbers_constant(call->graph, KILN_FLOAT32, SHAPE(dim_of(listed.count)), listed.items);
+  if (!shape_is_constant(&given->shape)) demand_constant(call, given);
+  require_shapes(call->graph, dim_of(small_count(given) == count), "there must be a scale for each axis",
+                 &given->shape, SHAPE(dim_of(count)));
   for (int i = 0; i < count; i++) {
-    Stretch *stretch = &stretches[i];
-    stretch->to = scaled_size(stretch->from, (float)scales.items[i]);
-    stretch->exact = scales.items[i] == floor(scales.items[i]);
-    stretch->scale = op_scalar(call->graph, KILN_FLOAT32, scales.items[i]);
-    stretch->exact_length = multiply(real(call->graph, stretch->from), stretch->scale);
+    int index = i;
+    Value *source = element_at_source(given, &index);
+    if (stretch_by_quotient(call, &stretches[i], source->producer, index)) continue;
+    Value *scale = pick(flatten(source), 0, dim_of(index));
+    if (!scale->name) scale->name = given->name; /* for the error, if it is not constant */
+    stretch_by_scale(call->graph, &stretches[i], constant_numbers(call, scale).items[0]);
   }
 }
 
@@ -237,7 +279,8 @@ Interpolation interpolation_attribute(const Call *call, Interpolation otherwise)
 
 const Operator resize_operators[] = {
     ROW("Resize", 4, lower_resize, false,
-        .note = "`scales` must be constant; `sizes` may follow open shapes."),
-    ROW("Upsample", 2, lower_resize, true, .note = "`scales` must be constant."),
+        .note = "`scales` must be constant, or the wanted size divided by the present one; `sizes` may "
+                "follow open shapes."),
+    ROW("Upsample", 2, lower_resize, true, .note = "As Resize."),
     {0},
 };
