@@ -2,7 +2,6 @@
 // keeps its largest score and its sum of powers so far. Each of GROUPS warpgroups takes 64 queries of one
 // head.
 //
-// WORKERS     Blocks past this count only prefetch, so that a few do not queue a whole layer's weights.
 // KEYS        In a tile. The last tile, which alone can be ragged, is taken first.
 // MOST_STEPS  Tiles at the greatest length; STAGES of them fit shared memory.
 // OVERLAPS    A tile's softmax runs beside the product of the tile before.
@@ -35,7 +34,7 @@ struct Place {
 
   __device__ Place(const Params &p) : warp(shuffle(threadIdx.x / 32, 0)), lane(threadIdx.x % 32) {
     const u32 blocks = (query_count(p) + 64 * GROUPS - 1) / (64 * GROUPS);
-    const u32 block = in_direction(blockIdx.x, WORKERS, p.backwards);
+    const u32 block = in_direction(blockIdx.x, gridDim.x, p.backwards);
     head = block / blocks;
 #ifdef LEAD
     // The rows with most to do go first.
@@ -317,11 +316,6 @@ FN void attend(const Params &p, const Place &place) {
 
 KERNEL(128 * GROUPS, RESIDENT) {
   start_next_kernel();
-  if (blockIdx.x >= WORKERS) {
-    wait_for_inputs();
-    if (threadIdx.x == 0) prefetch_later_weights(p);
-    return;
-  }
   const Place place(p);
   if (place.warp == 0 && elect_one()) {
     KeyTiles::ring().init(4 * place.groups);
@@ -344,6 +338,5 @@ KERNEL(128 * GROUPS, RESIDENT) {
   KeyTiles::fill(p, place);
   ValueTiles::fill(p, place);
   sync_warp();
-  if (threadIdx.x == 32) prefetch_later_weights(p);
   attend(p, place);
 }

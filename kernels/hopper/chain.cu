@@ -86,7 +86,6 @@ FN void produce(const Params &p) {
     row = tile_row(p, walked += gridDim.x * TILE_ROWS);
     pixel = pixel_of<Wide>(p, row);
   }
-  prefetch_later_weights(p);
 }
 
 // ---- A warp's strips pass through its slots in turn. Each arrives with its residual, well ahead of its use.

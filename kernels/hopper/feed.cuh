@@ -55,9 +55,3 @@ template <class Product> FN void prefetch_weights(const Params &p) {
   for (u32 step = blockIdx.x; step < Product::STEPS; step += gridDim.x)
     prefetch_bytes(weights_at<Product>(p, step, 0), Product::COLUMNS * Product::DEPTH * 2);
 }
-
-// Once a block has asked for all of its own data, since copies are served in order.
-FN void prefetch_later_weights(const Params &p) {
-  const u32 share = (p.later_bytes / 16 + gridDim.x - 1) / gridDim.x * 16, start = blockIdx.x * share;
-  if (start < p.later_bytes) prefetch_bytes(p.later_weights + start, min(share, p.later_bytes - start));
-}

@@ -81,7 +81,6 @@ FN void fetch_patches(const Params &p) {
                     at.y - Filter::pad_y(p), at.image);
         }
       }
-  prefetch_later_weights(p);
 }
 
 template <class Action>

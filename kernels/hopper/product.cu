@@ -98,7 +98,6 @@ FN void produce(const Params &p, const Block &block) {
     }
     step = 0;
   } while (block.next_tile(tile));
-  prefetch_later_weights(p);
 }
 
 template <class Action>

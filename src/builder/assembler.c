@@ -6,7 +6,6 @@ typedef struct Assembly {
   Schedule schedule;
   Table buffers; /* by owner or packed constant */
   bool backwards;
-  Argument *prefetchers[2]; /* the neighbour arguments of the last two steps that have them, oldest first */
 } Assembly;
 
 void append_launches(Arena *arena, Steps *steps, const Candidate *candidate, const int *buffers,
@@ -21,8 +20,8 @@ void append_launches(Arena *arena, Steps *steps, const Candidate *candidate, con
         arena_copy(arena, step.arguments.items, (size_t)step.arguments.count * sizeof(Argument));
     EACH(argument, step.arguments)
       if (argument_has_address(argument)) argument->address.buffer = buffers[argument->address.buffer];
-    *backwards = launch->neighbours && !*backwards;
-    if (*backwards) step.arguments.items[launch->neighbours - 1 + NEIGHBOUR_DIRECTION].number = dim_of(1);
+    *backwards = launch->direction && !*backwards;
+    if (*backwards) step.arguments.items[launch->direction - 1].number = dim_of(1);
     PUSH(arena, *steps, step);
   }
 }
@@ -72,24 +71,6 @@ static Address address_of(Assembly *assembly, const Value *value) {
   return address;
 }
 
-/* A kernel fetches its weights while the one before runs, if both fit a multiprocessor; and a short kernel is
- * too little time even then. So the kernel before that brings them to the L2 cache. */
-static void prefetch_weights(Assembly *assembly, const Step *step, const Launch *launch,
-                             const DeviceInfo *device) {
-  if (!launch->neighbours) return;
-  Argument *earlier = assembly->prefetchers[0];
-  EACH(argument, step->arguments) {
-    const Buffer *buffer = &assembly->schedule.buffers.items[argument->address.buffer];
-    if (earlier && argument->kind == ARGUMENT_POINTER && buffer->kind == BUFFER_CONSTANT &&
-        buffer->bytes <= device->l2_bytes / 4 && buffer->bytes > earlier[NEIGHBOUR_BYTES].number.offset) {
-      earlier[NEIGHBOUR_BYTES].number = dim_of(buffer->bytes / 16 * 16);
-      earlier[NEIGHBOUR_WEIGHTS].address = (Address){argument->address.buffer, dim_of(0)};
-    }
-  }
-  assembly->prefetchers[0] = assembly->prefetchers[1];
-  assembly->prefetchers[1] = &step->arguments.items[launch->neighbours - 1];
-}
-
 static void add_chosen(Assembly *assembly, Steps *steps, const Place *place) {
   Arena *arena = assembly->arena;
   Plan *plan = assembly->assembler->plan;
@@ -110,7 +91,6 @@ static void add_chosen(Assembly *assembly, Steps *steps, const Place *place) {
   const Work work = site_work(&place->site, chosen->tactic.unit_count);
   for (int i = first; i < steps->count; i++) {
     Step *step = &steps->items[i];
-    prefetch_weights(assembly, step, chosen->recipe.launches.items[i - first], place->site.device);
     step->nodes = candidate_nodes(place, chosen);
     step->tactic = arena_format(arena, "%s %s", chosen->tactic.family->name, chosen->tactic.name);
     if (i == first) step->flops = work.flops, step->bytes = work.bytes;

@@ -100,11 +100,9 @@ void launch_define_size(Launch *launch, const char *name, Dim size) {
   launch_define(launch, name, "%s", launch_size(launch, size));
 }
 
-void launch_define_neighbours(Launch *launch) {
-  launch->neighbours = launch->step.arguments.count + 1;
+void launch_define_direction(Launch *launch) {
   add_field(launch, (Argument){.kind = ARGUMENT_INT32}, "int backwards");
-  add_field(launch, (Argument){.kind = ARGUMENT_INT32}, "int later_bytes");
-  add_field(launch, (Argument){.kind = ARGUMENT_POINTER}, "const char *later_weights");
+  launch->direction = launch->step.arguments.count;
 }
 
 const char *launch_pointer(Launch *launch, Address address, kiln_type type, Access access) {

@@ -29,9 +29,9 @@ typedef struct Launch {
   const char *file; /* under kernels/ */
   Text macros, fields;
   Table pointers;
-  int neighbours; /* 1 + the first argument that launch_define_neighbours added, or 0 */
-  Text code;      /* generated device functions */
-  Step step;      /* the family sets grid, threads, shared_bytes and tensor_cores; buffers index `memories` */
+  int direction; /* 1 + the argument that launch_define_direction added, or 0 */
+  Text code;     /* generated device functions */
+  Step step;     /* the family sets grid, threads, shared_bytes and tensor_cores; buffers index `memories` */
 } Launch;
 
 struct Recipe {
@@ -66,12 +66,9 @@ void launch_settings(Launch *launch, const Setting *settings, int count); /* a m
 /* A size without indices: a literal if the bucket fixes it, else an argument; int if it fits, else i64. */
 const char *launch_size(Launch *launch, Dim size);
 void launch_define_size(Launch *launch, const char *name, Dim size);
-/* Adds what the builder sets once it knows a kernel's neighbours:
- *   p.backwards  on every other kernel. One that then walks its tensors from the end starts where the kernel
- * before stopped, on what is still in the L2 cache. p.later_weights, p.later_bytes  a constant of a kernel
- * further on, to be prefetched.  */
-enum { NEIGHBOUR_DIRECTION, NEIGHBOUR_BYTES, NEIGHBOUR_WEIGHTS };
-void launch_define_neighbours(Launch *launch);
+/* Adds p.backwards, which the builder sets on every other kernel. One that then walks its tensors from the
+ * end starts where the kernel before stopped, on what is still in the L2 cache. */
+void launch_define_direction(Launch *launch);
 /* A pointer to elements of `type`. */
 const char *launch_pointer(Launch *launch, Address address, kiln_type type, Access access);
 /* Adds the field `TensorMap name`. */

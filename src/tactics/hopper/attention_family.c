@@ -111,10 +111,9 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"GUARDED", c->attention->pattern.guarded},
                               {"STAGED", c->staged}};
   launch_settings(launch, settings, COUNT_OF(settings));
-  launch_define_neighbours(launch);
+  launch_define_direction(launch);
   fused_attention_describe(launch, site, c->attention, c->keys, c->terms, c->staged);
-  launch->step.grid[0] = dim_max(block_count(c), dim_of(site->device->multiprocessors));
-  launch_define_size(launch, "WORKERS", block_count(c));
+  launch->step.grid[0] = block_count(c);
   launch->step.threads = 128 * c->groups;
   launch->step.shared_bytes = shared_bytes(c);
   launch->step.tensor_cores = true;

@@ -176,7 +176,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   }
   const int64_t room = (int64_t)site->device->multiprocessors * c->resident;
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));
-  launch_define_neighbours(launch);
+  launch_define_direction(launch);
   launch->step.threads = threads;
   launch->step.shared_bytes = c->stages * stage_bytes(c) + bytes_beside_stages(c);
   launch->step.tensor_cores = true;

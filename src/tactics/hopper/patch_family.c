@@ -150,7 +150,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const int64_t room =
       max_of((int64_t)site->device->multiprocessors * c->resident / column_tiles(c), 1) * column_tiles(c);
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));
-  launch_define_neighbours(launch);
+  launch_define_direction(launch);
   launch->step.threads = 128 * c->strip_groups * c->column_groups + 64;
   launch->step.shared_bytes = c->stages * weights_bytes(c) + bytes_beside_weights(c);
   launch->step.tensor_cores = true;

@@ -173,7 +173,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                    (Transport){c->rows, c->rows, .strip_width = c->strip_width});
   if (c->product->inputs->norm) norm_describe(launch, c->product);
   launch->step.grid[0] = block_count(c, site->device);
-  launch_define_neighbours(launch);
+  launch_define_direction(launch);
   launch->step.shared_bytes = c->stages * stage_bytes(c) + c->result_bytes + BARRIER_BYTES;
   launch->step.tensor_cores = true;
 }
