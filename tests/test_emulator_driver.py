@@ -53,6 +53,7 @@ def test_launches_beyond_the_limits_are_refused(emulated_card, shape, shared_byt
 @pytest.mark.parametrize(
     "options",
     [
+        {"sizes": (60, 8), "box": (8, 8), "padding": 1},
         {"sizes": (64, 0), "box": (8, 8)},
         {"sizes": (64, 8), "box": (4, 8)},
         {"sizes": (64, 8), "box": (8, 257)},
@@ -68,12 +69,6 @@ def test_launches_beyond_the_limits_are_refused(emulated_card, shape, shared_byt
 def test_tensor_maps_that_the_driver_refuses(card, options):
     with pytest.raises(CudaError, match="cuTensorMapEncode"):
         card.tensor_map(card.allocate(1 << 18), **options)
-
-
-def test_a_misaligned_stride_is_refused(emulated_card):
-    """The driver's manual forbids it, though the driver lets it through."""
-    with pytest.raises(CudaError, match="cuTensorMapEncode"):
-        emulated_card.tensor_map(emulated_card.allocate(1 << 18), sizes=(60, 8), box=(8, 8))
 
 
 def test_copies_stay_inside_allocations(emulated_card):

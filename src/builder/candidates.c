@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 /* How many tactics of one length a timed search tries. */
-enum { SHORTLIST = 5 };
+enum { SHORTLIST = 7 };
 
 static Hash hash_dim(Hash so_far, Dim dim) { return hash_integer(so_far, dim_optimum(dim)); }
 

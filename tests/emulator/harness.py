@@ -126,10 +126,10 @@ class Card(ExitStack):
         self.cuStreamSynchronize(self.stream)
         return array
 
-    def tensor_map(self, memory, sizes, box, swizzle=0, steps=None, corners=None):
-        """Of halves; axis 0 is contiguous, padded to 8. `corners`, (lower, upper), make it an im2col map."""
+    def tensor_map(self, memory, sizes, box, swizzle=0, steps=None, corners=None, padding=8):
+        """Of halves; axis 0 is contiguous and padded. `corners`, (lower, upper), make it an im2col map."""
         result = aligned_bytes(128)
-        strides = array_of(c_uint64, np.cumprod([-(-sizes[0] // 8) * 8, *sizes[1:-1]]) * 2)
+        strides = array_of(c_uint64, np.cumprod([-(-sizes[0] // padding) * padding, *sizes[1:-1]]) * 2)
         tensor = (
             c_void_p(result.ctypes.data),
             FLOAT16_MAP,
