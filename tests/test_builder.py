@@ -71,3 +71,13 @@ def test_a_wrong_tactic_is_reported_and_left_out(gpu, real_gpu, monkeypatch, cap
     assert "disagrees with the general kernels" in caplog.text
     assert "wgmma" not in tactics(engine)
     assert_close(engine.run(feeds), reference(g, feeds), tolerance=3e-3)
+
+
+def test_an_engine_is_saved_through_a_link(tmp_path):
+    g = Graph()
+    g.output(g.Relu(g.input("x", [2])))
+    (tmp_path / "real").write_bytes(b"old")
+    (tmp_path / "link").symlink_to("real")
+    build(g, "cpu").save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink()
+    assert_close(tensorkiln.load(tmp_path / "real").run(g.feeds()), reference(g, g.feeds()))

@@ -3,6 +3,7 @@
 The emulator stands in for the card while engines are planned, and saves the sources. Nothing is run.
 """
 
+import ctypes
 import itertools
 import os
 import re
@@ -13,11 +14,12 @@ from pathlib import Path
 import pytest
 import tensorkiln
 from emulator.harness import KERNELS, compile_kernel
-from support import Graph, small_resnet
+from support import ROOT, Graph, small_resnet
 
 pytest_plugins = ["emulator.fixtures"]
 
-NVRTC = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "lib64" / "libnvrtc.so"
+TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "lib64" / "libnvrtc.so"
+NVRTC = TOOLKIT if TOOLKIT.exists() else ROOT / ".cuda/nvidia/cu13/lib/libnvrtc.so.13"
 WHOLE_SOURCES = ("image", "tuning")  # folders whose kernels need nothing generated
 
 
@@ -31,6 +33,10 @@ def complaints(source):
 def real_nvrtc():
     if not NVRTC.exists():
         pytest.skip(f"{NVRTC} is absent; CUDA_HOME names the toolkit")
+    for builtins in NVRTC.parent.glob(
+        "libnvrtc-builtins.so.*"
+    ):  # the wheel's NVRTC does not look beside itself
+        ctypes.CDLL(str(builtins))
 
 
 PRELUDE = '#include "base.cuh"\n#include "ptx/wgmma.cuh"\nstruct Params { float *x; u64 a; int n; };\n'

@@ -1,8 +1,7 @@
 // Convolution and matrix product on tensor cores. One warp fetches; GROUPS warpgroups multiply and finish.
 //
-// ONE_TILE  A block takes one tile, and SPLIT blocks of a cluster share its depth. For small layers, where
-// all
-//           that counts is the time from the last kernel's end. Otherwise blocks walk over the tiles.
+// ONE_TILE  A block takes one tile, and SPLIT blocks of a cluster share its depth: for small layers, where
+//           only the time from the last kernel's end counts. Otherwise blocks walk over the tiles.
 // SHARERS   Blocks of a cluster that take tiles above one another, and fetch their weights once.
 // TURNS     Two warpgroups take whole tiles in turn, so that one finishes while the other multiplies.
 // THREADS   If there is a whole warpgroup for fetching, it lends its registers to the others.

@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -77,21 +78,24 @@ void file_write(const char *path, const Bytes *parts, int part_count) {
   static atomic_uint serial;
   struct stat status;
   int error;
+  char resolved[PATH_MAX];
+  /* A rename would replace a link, not what it points to. */
+  const char *target = realpath(path, resolved) ? resolved : path;
   if (stat(path, &status) == 0 && !S_ISREG(status.st_mode)) {
     /* A rename would replace /dev/null or a pipe. */
     error = write_parts(path, "we", parts, part_count);
   } else {
-    const char *slash = strrchr(path, '/');
+    const char *slash = strrchr(target, '/');
     char draft[PATH_MAX + 64];
-    snprintf(draft, sizeof draft, "%.*s.kiln-%d-%u.part", slash ? (int)(slash + 1 - path) : 0, path, getpid(),
-             atomic_fetch_add(&serial, 1));
+    snprintf(draft, sizeof draft, "%.*s.kiln-%d-%u.part", slash ? (int)(slash + 1 - target) : 0, target,
+             getpid(), atomic_fetch_add(&serial, 1));
     /* Containers that share a folder can share a process id, so a draft is never reused. */
     error = write_parts(draft, "wxe", parts, part_count);
     if (error == EEXIST) {
       file_write(path, parts, part_count);
       return;
     }
-    if (!error && rename(draft, path) != 0) error = errno;
+    if (!error && rename(draft, target) != 0) error = errno;
     if (error) unlink(draft);
   }
   if (error) fail_to("write", path, error);
