@@ -157,8 +157,8 @@ bool layer_match_mean(const Site *site, Layer *layer) {
 static int64_t match_product(const Unit *unit, const Value *vectors, Dim images, int64_t length,
                              Stage *stage) {
   const Node *node = unit->anchor;
-  if (!node || (node->op != OP_CONV && node->op != OP_MATMUL) || value_only_user(vectors) != node ||
-      node_input(node, 0) != vectors || vectors->type != KILN_FLOAT16 || !is_vectors(vectors, images, length))
+  if (!node || !node_is_product(node) || value_only_user(vectors) != node || node_input(node, 0) != vectors ||
+      vectors->type != KILN_FLOAT16 || !is_vectors(vectors, images, length))
     return 0;
   const Value *weights = node_input(node, 1), *result = unit->outputs.items[0];
   if (!weights->data || (node->op == OP_MATMUL ? weights->shape.rank != 2 : node->window.transposed))

@@ -39,7 +39,7 @@ static int column_axis(const Node *node) {
 }
 
 static bool match_input(const Node *node, ProductInput *input) {
-  if (!node || (node->op != OP_CONV && node->op != OP_MATMUL)) return false;
+  if (!node || !node_is_product(node)) return false;
   const Value *x = node_input(node, 0), *weights = node_input(node, 1);
   if (x->type != KILN_FLOAT16 || !weights->data || x->data) return false;
   *input = (ProductInput){node,
