@@ -8,7 +8,7 @@ count=${1:-8} tools=("${@:2}") status=0
 pytest=("${PYTHON:-.venv/bin/python}" -m pytest -q --real-gpu -m "gpu and not slow")
 
 cases=(tests/test_emulator_resnet.py::test_resnet_is_built_saved_and_loaded)
-for list in tests/test_*_kernels.py; do
+for list in tests/test_*_kernels.py tests/test_depthwise.py tests/test_attention*.py; do
   mapfile -t all < <("${pytest[@]}" --collect-only "$list" | grep ::)
   for ((i = 0; i < ${#all[@]}; i += (${#all[@]} + count - 1) / count)); do cases+=("${all[i]}"); done
 done
