@@ -1,9 +1,14 @@
 """A context whose shapes keep changing gives the bits of a fresh one, and repeats little work."""
 
+from ctypes import c_size_t
+from fnmatch import fnmatch
+from functools import partial
+
 import numpy as np
+import pytest
 import tensorkiln
 from emulator.harness import Card
-from support import Graph, small_resnet
+from support import Graph, assert_close, reference, small_resnet
 from test_attention import heads, project
 from test_driver_use import calls_in, driver  # noqa: F401
 
@@ -72,6 +77,54 @@ def test_an_encoder_follows_its_batch_and_length(gpu):
     engine = build(encoder(), gpu, (1, 33, 64), (2, 40, 64), precision="fp16")
     lengths = [(1, 33), (1, 40), (2, 35), (1, 34), (2, 40), (2, 40), (1, 37), (2, 33)]
     check_queued(engine, [(*shape, 64) for shape in lengths])
+
+
+def perceptron():
+    g = Graph(opset=20)
+    x = project(g, g.input("input", ["batch", "tokens", 64]), 64, 256)
+    for _ in range(2):
+        y = g.LayerNormalization(x, g.weight(256), g.weight(256))
+        x = g.Add(project(g, g.Gelu(project(g, y, 256, 512)), 512, 256), x)
+    g.output(g.LayerNormalization(x, g.weight(256), g.weight(256)), "output")
+    return g
+
+
+@pytest.mark.parametrize("tactic", ["skinny*", "skinny*split*", "wgmma*", "wgmma*split*"])
+def test_spare_blocks_and_rows_change_no_result(gpu, tactic):
+    """One bucket serves 579 to 672 rows, and is tuned for the most."""
+    g = perceptron()
+    engine = build(g, gpu, (3, 193, 64), (4, 224, 64), precision="fp16", tactic_filter=tactic)
+    assert any(fnmatch(step["tactic"], tactic) for step in engine.describe()["buckets"][0]["steps"])
+    context = engine.context()
+    for shape in ((3, 193, 64), (3, 224, 64), (4, 193, 64), (3, 194, 64)):
+        feeds = feeds_of(shape)
+        assert_close(context.run(feeds), reference(g, feeds), 1e-2)
+
+
+def test_a_new_length_updates_only_attention(driver, gpu):  # noqa: F811
+    engine = build(encoder(6), gpu, (1, 65, 64), (2, 80, 64), precision="fp16")
+    context = engine.context()
+    context.run(feeds_of((1, 80, 64)))
+    run = partial(context.run, feeds_of((1, 66, 64)))
+    assert calls_in(driver, run, b"cuGraphExecKernelNodeSetParams") == [6]
+
+
+def test_a_captured_run_keeps_its_shape(gpu):
+    engine = build(encoder(2), gpu, (1, 65, 64), (2, 80, 64), precision="fp16")
+    context, feeds = engine.context(), feeds_of((1, 80, 64))
+    right = engine.context().run(feeds)["output"]
+    with Card() as card:
+        source, target = card.upload(feeds["input"]), card.allocate(right.nbytes)
+        context.run(feeds)
+        bind(context, "input", source, feeds["input"].nbytes)
+        bind(context, "output", target, right.nbytes)
+        context.enqueue(card.stream.value)
+        instance = card.capture(context.enqueue)
+        for _ in range(2):
+            check(engine, context, (1, 66, 64))
+            card.cuMemsetD8Async(target, 0, c_size_t(right.nbytes), card.stream)
+            card.cuGraphLaunch(instance, card.stream)
+            np.testing.assert_array_equal(card.download(target, right.shape, right.dtype), right)
 
 
 def test_convolutions_follow_their_batch(gpu):

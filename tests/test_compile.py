@@ -140,9 +140,9 @@ def bordered_layers():
     return g
 
 
-def normalised_perceptron():
+def normalised_perceptron(tokens=128):
     g = Graph(opset=20)
-    x = g.MatMul(g.input("input", ["batch", 128, 64]), g.weight(64, 768))
+    x = g.MatMul(g.input("input", ["batch", tokens, 64]), g.weight(64, 768))
     y = g.LayerNormalization(x, g.weight(768), g.weight(768))
     g.output(g.Add(g.MatMul(g.Gelu(g.MatMul(y, g.weight(768, 3072))), g.weight(3072, 768)), x))
     return g
@@ -250,3 +250,17 @@ def test_other_cards_kernels_do_not_spill(emulator, monkeypatch, tmp_path, sm, l
     sources = sources_by_file(tmp_path, layers(), ["heuristic"])
     assert all(sources[name] for name in BEFORE_HOPPER)
     assert_no_complaints(sources, sample, sm)
+
+
+def test_steady_kernels_neither_spill_nor_serialise(emulator, monkeypatch, tmp_path):
+    monkeypatch.setenv("KILN_EMULATOR_DUMP", str(tmp_path))
+    monkeypatch.setenv("KILN_EMULATOR_L2_BYTES", str(50 << 20))
+    model = normalised_perceptron("tokens").bytes()
+    for batch in (1, 48):
+        shapes = {"input": ([batch, 120, 64], [batch, 128, 64], [batch + 1, 128, 64])}
+        tensorkiln.build(
+            model, device="cuda", precision="fp16", search="heuristic", shapes=shapes, no_guard=True
+        )
+    steady = [path for path in sorted(tmp_path.glob("*.cu")) if "load_posted" in path.read_text()]
+    assert steady
+    assert_no_complaints({"steady": steady}, 30)

@@ -2,5 +2,8 @@
 
 KERNEL(THREADS, BLOCKS) {
   start_next_kernel();
+#ifdef BLOCKS_NEEDED
+  if (blockIdx.x >= BLOCKS_NEEDED) return wait_for_inputs();
+#endif
   body(p, blockIdx.x, threadIdx.x);
 }

@@ -243,6 +243,9 @@ KERNEL(THREADS, RESIDENT) {
 #endif
   }
   sync_block();
+#ifdef BLOCKS_NEEDED
+  if (blockIdx.x >= BLOCKS_NEEDED) return wait_for_inputs();
+#endif
   if (SPLIT > 1 && warp < WARPS && lane == 0) barrier_expect(block.warp_barrier(warp), RESULT_BYTES / WARPS);
   if (CLUSTER > 1) cluster_arrive(), cluster_wait();
 

@@ -23,20 +23,21 @@ FN Stages stages() { return shared_at(BARRIERS_AT); }
 FN u32 sums_barrier() { return shared_at(BARRIERS_AT + Stages::BARRIER_BYTES); }
 
 struct Tile {
-  int rank, row, first_new_row, column, first_step, steps;
+  int rank, rows, first_new_row, column, first_step, steps;
 
-  // Tensor copies are slow to fill rows past the end, so the last tile moves up and repeats some of its
-  // neighbour's.
   __device__ Tile(const Params &p) {
     rank = blockIdx.x % SPLIT;
     first_new_row = blockIdx.x / SPLIT / COLUMN_TILES * ROWS;
-    row = max(min(first_new_row, Product::rows(p) - ROWS), 0);
+    rows = Product::rows(p);
     column = blockIdx.x / SPLIT % COLUMN_TILES * TILE_COLUMNS;
     first_step = rank * Product::STEPS / SPLIT;
     steps =
         Product::STEPS % SPLIT ? (rank + 1) * Product::STEPS / SPLIT - first_step : Product::STEPS / SPLIT;
   }
-  __device__ int first_owned_row() const { return row + rank * OWNED; }
+  // Tensor copies are slow to fill rows past the end, so the last tile moves up and repeats some of its
+  // neighbour's. A spare tile has no new row, and so stores nothing.
+  __device__ int row() const { return max(min(first_new_row, rows - ROWS), 0); }
+  __device__ int first_owned_row() const { return row() + rank * OWNED; }
   __device__ int owned_rows() const { return max(min(ROWS - rank * OWNED, OWNED), 0); }
 };
 
@@ -75,7 +76,7 @@ FN void fetch_weights(const Params &p, const Tile &tile, u32 step) {
 
 FN void fetch_rows(const Params &p, const Tile &tile, u32 step) {
   load_rows<Product>(p, shared_at(step % STAGES * STAGE_BYTES), stages().full(step % STAGES),
-                     tile.first_step + step, tile.row, pixel_of<Product>(p, tile.row));
+                     tile.first_step + step, tile.row(), pixel_of<Product>(p, tile.row()));
 }
 
 FN void start_fetching(const Params &p, const Tile &tile, int fetcher) {

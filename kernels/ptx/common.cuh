@@ -41,6 +41,18 @@ FN void wait_for_inputs() {
 #endif
 }
 
+// A size that the host wrote before the run. Not volatile, so that repeated reads are one.
+FN int load_posted(const int *at) {
+  int size;
+  asm("ld.global.nc.s32 %0, [%1];" : "=r"(size) : "l"(at));
+  return size;
+}
+FN i64 load_posted(const i64 *at) {
+  i64 size;
+  asm("ld.global.nc.s64 %0, [%1];" : "=l"(size) : "l"(at));
+  return size;
+}
+
 FN float widen(f16 value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));

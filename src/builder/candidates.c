@@ -46,7 +46,7 @@ static void write_out(Search *search, const Site *site, const Tactic *tactic, Ca
                       bool needed) {
   const DeviceInfo *device = site->device;
   const Site passing = passing_site(site);
-  Recipe recipe = {.arena = passing.arena, .pantry = search->pantry};
+  Recipe recipe = {.arena = passing.arena, .pantry = search->pantry, .restless = search->restless};
   tactic->family->emit(&passing, tactic, &recipe);
   Kernel **kernels = NEW(passing.arena, Kernel *, recipe.launches.count);
   Hash key = hash_integer(hash_string((Hash){0}, device->name), device->multiprocessors);

@@ -42,7 +42,7 @@ typedef struct Search {
   Kernels *kernels;
   Pantry *pantry;
   const kiln_build_options *options;
-  bool timed;
+  bool timed, restless;    /* the latter as in Recipe */
   Table keys;              /* of the candidates so far */
   ARRAY(Region *) regions; /* all of them, bodies and copies included */
 } Search;

@@ -39,7 +39,13 @@ Plan *plan_graph(Graph *graph, const Signature *signature, const Gpu *gpu, Cache
       log_message(KILN_LOG_INFO, "bucket %d is built by guesses: the model does not take its largest shapes",
                   i);
     Arena *own = arena_create(arena);
-    Search search = {own, kernels, &pantry, options, .timed = timed, .keys = {.arena = own}};
+    Search search = {own,
+                     kernels,
+                     &pantry,
+                     options,
+                     .timed = timed,
+                     .restless = buckets.items[i].most_load > 0,
+                     .keys = {.arena = own}};
     assemble_schedule(&assembler, choose_kernels(&search, graph), &buckets.items[i]);
     arena_destroy(own);
   }

@@ -48,7 +48,8 @@ typedef enum ArgumentKind {
   ARGUMENT_INT32,
   ARGUMENT_INT64,
   ARGUMENT_POINTER,
-  ARGUMENT_TENSOR_MAP
+  ARGUMENT_TENSOR_MAP,
+  ARGUMENT_POSTED /* the address of an INT64 on the device that holds `number` */
 } ArgumentKind;
 
 /* A kernel takes one struct by value; an argument is a field of it. */

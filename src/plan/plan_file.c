@@ -49,7 +49,7 @@ static void code_tensor_map(PlanCodec *file, TensorMapRecipe *map) {
 
 static void code_argument(PlanCodec *file, Argument *argument) {
   Codec *codec = file->codec;
-  CODEC_FIELD(codec, argument->kind, 0, ARGUMENT_TENSOR_MAP);
+  CODEC_FIELD(codec, argument->kind, 0, ARGUMENT_POSTED);
   CODEC_FIELD(codec, argument->position, 0, INT_MAX);
   if (!argument_has_address(argument)) {
     code_dim(file, &argument->number);

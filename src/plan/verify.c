@@ -37,6 +37,8 @@ static void verify_launch(const Verifier *verifier, const Step *step) {
   EACH(argument, step->arguments) {
     require(within(argument->position, step->parameter_bytes - argument_bytes(argument) + 1),
             "an argument lies outside its kernel's parameters");
+    require(argument->kind != ARGUMENT_POSTED || !dim_depends_on_data(argument->number),
+            "a posted size depends on data");
     if (argument_has_address(argument)) verify_address(verifier, argument->address, argument->written);
   }
 }

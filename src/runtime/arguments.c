@@ -62,6 +62,7 @@ static void encode_map(const Gpu *gpu, const TensorMapRecipe *recipe, DimValues 
 }
 
 bool argument_is_open(const Argument *argument) {
+  if (argument->kind == ARGUMENT_POSTED) return false;
   if (!argument_has_address(argument)) return !dim_is_constant(argument->number);
   bool open = !dim_is_constant(argument->address.offset);
   const TensorMapRecipe *map = argument->map;
@@ -92,6 +93,7 @@ bool argument_encode(const Gpu *gpu, const Argument *argument, DimValues *sizes,
   switch (argument->kind) {
   case ARGUMENT_INT32: value.narrow = (int32_t)dim_evaluate(sizes, argument->number); break;
   case ARGUMENT_INT64: value.wide = dim_evaluate(sizes, argument->number); break;
+  case ARGUMENT_POSTED: return false; /* its address never changes */
   case ARGUMENT_POINTER: value.pointer = address_resolve(argument->address, sizes, buffers); break;
   case ARGUMENT_TENSOR_MAP:
     encode_map(gpu, argument->map, sizes, address_resolve(argument->address, sizes, buffers), &value.map);

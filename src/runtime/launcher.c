@@ -4,6 +4,7 @@
 #include "base/integer.h"
 #include "base/table.h"
 #include "runtime/arguments.h"
+#include "runtime/board.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -53,6 +54,7 @@ struct Launcher {
   const Steps *steps;
   const CUfunction *functions;
   Libraries *libraries;
+  Board *board;
   Call *calls;
   Provider provider;
   void *provider_state;
@@ -82,20 +84,23 @@ static EncodedMap *join_maps(Table *maps, const Argument *argument) {
   return *first;
 }
 
-static Call *create_calls(Arena *arena, const Steps *steps, Table *maps) {
+static Call *create_calls(Arena *arena, const Steps *steps, const Board *board, Table *maps) {
   Call *calls = NEW(arena, Call, steps->count);
   EACH(step, *steps) {
     Call *call = &calls[step - steps->items];
     call->step = step;
     call->parameters = NEW(arena, char, round_up(step->parameter_bytes + 1, 128));
     call->fields = NEW(arena, Field, step->arguments.count);
-    EACH(argument, step->arguments)
+    EACH(argument, step->arguments) {
+      if (argument->kind == ARGUMENT_POSTED)
+        argument_set(argument, &(CUdeviceptr){board_address(board, argument->number)}, call->parameters);
       call->fields[argument - step->arguments.items] =
           (Field){.buffer = argument_has_address(argument) ? argument->address.buffer : -1,
                   .open = argument_is_open(argument),
                   .maps = argument->kind == ARGUMENT_TENSOR_MAP ? join_maps(maps, argument) : NULL};
+    }
     for (int i = 0; i < step_body_count(step); i++)
-      call->bodies[i] = create_calls(arena, &step->bodies[i], maps);
+      call->bodies[i] = create_calls(arena, &step->bodies[i], board, maps);
   }
   return calls;
 }
@@ -121,13 +126,15 @@ static void assign_checks(Launcher *launcher) {
 Launcher *launcher_create(Arena *arena, const Gpu *gpu, const DimPool *dims, const Steps *steps,
                           const CUfunction *functions, Libraries *libraries) {
   Launcher *launcher = NEW(arena, Launcher, 1);
+  Board *board = board_create(arena, gpu, steps);
   *launcher = (Launcher){.arena = arena,
                          .gpu = gpu,
                          .dims = dims,
                          .steps = steps,
                          .functions = functions,
                          .libraries = libraries,
-                         .calls = create_calls(arena, steps, &(Table){.arena = arena}),
+                         .board = board,
+                         .calls = create_calls(arena, steps, board, &(Table){.arena = arena}),
                          .symbols = NEW(arena, SymbolState, dim_symbol_count(dims)),
                          .epoch = 1};
   EACH(step, *steps) launcher->captures |= step->kind == STEP_LIBRARY;
@@ -405,6 +412,7 @@ void launcher_run(Launcher *launcher, DimValues *sizes, const CUdeviceptr *buffe
     fail(KILN_UNSUPPORTED,
          "a model with branches, loops or sizes that depend on data cannot be captured into a "
          "CUDA graph");
+  board_post(launcher->board, sizes, capturing, stream);
   const bool as_graph = !capturing && !launcher->readback && launcher->steps->count;
   if (as_graph && !launcher->graph_is_current)
     launcher->graph_is_current = launcher->captures ? update_capture(launcher) : update_graph(launcher);

@@ -87,7 +87,8 @@ const char *launch_size(Launch *launch, Dim size) {
     return arena_format(arena, range.min < 0 ? "(%" PRId64 "%s)" : "%" PRId64 "%s", range.min,
                         narrow ? "" : "ll");
   }
-  const ArgumentKind kind = narrow ? ARGUMENT_INT32 : ARGUMENT_INT64;
+  const bool posted = launch->steady && !dim_depends_on_data(size);
+  const ArgumentKind kind = posted ? ARGUMENT_POSTED : narrow ? ARGUMENT_INT32 : ARGUMENT_INT64;
   int index = 0;
   for (; index < launch->step.arguments.count; index++) {
     const Argument *known = &launch->step.arguments.items[index];
@@ -95,8 +96,27 @@ const char *launch_size(Launch *launch, Dim size) {
   }
   if (index == launch->step.arguments.count)
     add_field(launch, (Argument){.kind = kind, .number = size},
-              arena_format(arena, "%s size%d", narrow ? "int" : "i64", index));
-  return arena_format(arena, "p.size%d", index);
+              arena_format(arena, posted ? "const %s *size%d" : "%s size%d", narrow ? "int" : "i64", index));
+  return arena_format(arena, posted ? "load_posted(p.size%d)" : "p.size%d", index);
+}
+
+static Dim at_least_optimum(Dim size) { return dim_max(size, dim_of(dim_optimum(size))); }
+
+void launch_steadily(Launch *launch, Dim blocks) {
+  launch->steady = launch->recipe->restless;
+  const Range range = dim_range(blocks);
+  const bool has_spares = launch->steady && range.min < range.max && !dim_depends_on_data(blocks);
+  launch->step.grid[0] = has_spares ? dim_mul(at_least_optimum(blocks), dim_less(dim_of(0), blocks)) : blocks;
+  if (has_spares) launch_define(launch, "BLOCKS_NEEDED", "%s", launch_size(launch, blocks));
+}
+
+Dim launch_mapped_rows(const Launch *launch, const Value *matrix, Dim rows, Dim pitch) {
+  const Value *owner = matrix->layout.owner;
+  const bool is_scratch = owner->producer && !owner->is_output && !dim_depends_on_data(rows);
+  const bool ends_buffer = dim_is_constant(pitch) &&
+                           dim_at_most(matrix->layout.offset, dim_plus(pitch, -1)) &&
+                           dim_same(dim_mul(rows, pitch), owner->layout.elements);
+  return launch->steady && is_scratch && ends_buffer ? at_least_optimum(rows) : rows;
 }
 
 void launch_define_size(Launch *launch, const char *name, Dim size) {

@@ -39,6 +39,7 @@ typedef struct Launch {
   Table names;   /* of its pointers and floats */
   int direction; /* 1 + the argument that launch_define_direction added, or 0 */
   int prefetch;  /* likewise, the first of launch_define_prefetch's */
+  bool steady;   /* see launch_steadily */
   int cluster;   /* blocks, if the kernel has clusters */
   Text code;     /* generated device functions */
   Step step;     /* the family sets grid, threads, shared_bytes and tensor_cores; buffers index `memories` */
@@ -47,6 +48,7 @@ typedef struct Launch {
 struct Recipe {
   Arena *arena;
   Pantry *pantry;
+  bool restless; /* shapes change from run to run, and none needs much more work than the optimum */
   ARRAY(Launch *) launches; /* each runs after the one before */
   ARRAY(Memory) memories;
 };
@@ -66,6 +68,13 @@ Address recipe_packed(Recipe *recipe, Hash key, int64_t bytes, void (*fill)(void
 
 /* Starts with a grid of one block. */
 Launch *recipe_launch(Recipe *recipe, const char *file);
+
+/* Sets the grid. In a restless recipe the launch is then steady: a change of shape leaves its node of the
+ * graph alone. It reads its sizes from device memory, and has at least the optimum's blocks, of which the
+ * kernel must make the spare ones harmless. Call this before anything that names a size. */
+void launch_steadily(Launch *launch, Dim blocks);
+/* How many rows a tensor map of this matrix may span. Those past its end hold nothing of worth. */
+Dim launch_mapped_rows(const Launch *launch, const Value *matrix, Dim rows, Dim pitch);
 
 void launch_define(Launch *launch, const char *name, const char *format, ...) PRINTF_LIKE(3);
 typedef struct Setting {

@@ -59,6 +59,7 @@ void kernel_return(Kernel *kernel, kiln_type type, const char *name, const char 
 
 Kernel kernel_begin_body(const Site *site, Recipe *recipe, Dim blocks, int threads) {
   Kernel kernel = kernel_create(site, recipe, "general/body.cu", blocks, threads);
+  launch_steadily(kernel.launch, blocks);
   kernel.block = kernel_parameter(&kernel, "block", blocks);
   kernel.thread = kernel_parameter(&kernel, "thread", dim_of(threads));
   kernel_scope(&kernel, "#include \"general/combine.cuh\"\nFN void body(const Params &p%s) {",

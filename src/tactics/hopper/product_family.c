@@ -199,6 +199,7 @@ static void propose(const Site *site, Tactics *tactics) {
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const Choice *c = tactic->choice;
   Launch *launch = recipe_launch(recipe, "hopper/product.cu");
+  launch_steadily(launch, block_count(c, site->device));
   launch->step.threads = threads(c);
   const Setting settings[] = {{"THREADS", launch->step.threads},
                               {"TILE_ROWS", c->rows},
@@ -218,7 +219,6 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
       launch, site, tactic->unit_count, c->product, "Product",
       (Transport){c->rows, c->rows, .strip_width = c->strip_span / product_result_size(c->product)});
   if (c->product->inputs->norm) norm_describe(launch, c->product);
-  launch->step.grid[0] = block_count(c, site->device);
   launch->cluster = c->split * c->sharers;
   launch_define_direction(launch);
   launch->step.shared_bytes = c->stages * stage_bytes(c) + c->result_bytes + BARRIER_BYTES;

@@ -168,6 +168,8 @@ static void describe_normalised(Launch *launch, const ProductInput *input) {
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const Choice *c = tactic->choice;
   Launch *launch = recipe_launch(recipe, "hopper/skinny.cu");
+  launch_steadily(launch,
+                  dim_times(dim_ceil_div(c->product->rows, dim_of(c->rows)), column_tiles(c) * c->split));
   const Setting settings[] = {{"THREADS", threads(c)},      {"ROWS", c->rows},
                               {"ROW_ROOM", row_room(c)},    {"TILE_COLUMNS", c->columns},
                               {"GROUPS", groups(c)},        {"SPLIT", c->split},
@@ -179,8 +181,6 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   if (norm_of(c)) norm_describe(launch, c->product);
   if (norm_of(c) && norm_of(c)->is_stored) describe_normalised(launch, c->product->inputs);
   launch_define_prefetch(launch);
-  launch->step.grid[0] =
-      dim_times(dim_ceil_div(c->product->rows, dim_of(c->rows)), column_tiles(c) * c->split);
   launch->step.threads = threads(c);
   launch->step.shared_bytes = c->stages * stage_bytes(c) + bytes_beside_stages(c);
   launch->cluster = c->split;

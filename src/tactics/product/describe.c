@@ -39,10 +39,11 @@ static TensorMapRecipe image_map(const Value *value, int box_channels, int box_w
   return map;
 }
 
-static TensorMapRecipe input_map(const Product *product, const ProductInput *input, int rows) {
+static TensorMapRecipe input_map(const Launch *launch, const Product *product, const ProductInput *input,
+                                 int rows) {
   if (input->is_matrix)
-    return matrix_map(product->operand, product->rows, product_all_channels(input), input->pitch, rows,
-                      product->depth);
+    return matrix_map(product->operand, launch_mapped_rows(launch, input->x, product->rows, input->pitch),
+                      product_all_channels(input), input->pitch, rows, product->depth);
   TensorMapRecipe map = image_map(input->x, product->depth, rows, 0);
   map.im2col = true;
   for (int direction = X; direction <= Y; direction++) {
@@ -109,7 +110,7 @@ static void describe_input(Launch *launch, const char *name, const Product *prod
   if (rows || strip_height) {
     TensorMapRecipe map = strip_height ? image_map(input->x, product->depth, 8 + product_reach(input, X),
                                                    strip_height + product_reach(input, Y))
-                                       : input_map(product, input, rows);
+                                       : input_map(launch, product, input, rows);
     map.tf32 = product->operand == KILN_FLOAT32 && product->planes == 1;
     describe_map(launch, "map", input->x, map, READ);
   }
@@ -123,8 +124,8 @@ static void describe_matrix(Launch *launch, const char *name, const Product *pro
     describe_map(launch, arena_format(launch->recipe->arena, "%s_map", name), value,
                  transport.strip_height
                      ? image_map(value, transport.strip_width, 8, transport.strip_height)
-                     : matrix_map(value->type, product->rows, product_result_columns(product), pitch, 16,
-                                  transport.strip_width),
+                     : matrix_map(value->type, launch_mapped_rows(launch, value, product->rows, pitch),
+                                  product_result_columns(product), pitch, 16, transport.strip_width),
                  access);
     return;
   }

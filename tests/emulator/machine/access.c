@@ -41,6 +41,10 @@ static inline void record_write(Thread *thread, const void *at, size_t bytes) {
 }
 
 void check_global_read(const Thread *thread, const void *at, size_t bytes) { check_read(thread, at, bytes); }
+/* A steady launch's tiles take in rows past the matrix's end, which are poison. */
+void check_matrix_read(const Thread *thread, const void *at, const void *in_first_row, size_t bytes) {
+  check_read(thread, check_allocated("reads", at, bytes) == UNWRITTEN ? in_first_row : at, bytes);
+}
 void record_global_write(Thread *thread, const void *at, size_t bytes) { record_write(thread, at, bytes); }
 
 void emulator_wait_for_inputs(void) {

@@ -156,7 +156,10 @@ static void read_box(const TensorMap *map, const TensorCopy *operands, char *dat
     const Span span = clip_row(map, at, map->im2col ? operands->tap : NULL);
     if (span.bytes < row_bytes(map)) memset(data, map->fill, row_bytes(map));
     if (!span.bytes) continue;
-    check_global_read(current, span.global, span.bytes);
+    if (map->rank == 2)
+      check_matrix_read(current, span.global, span.global - at[1] * map->strides[1], span.bytes);
+    else
+      check_global_read(current, span.global, span.bytes);
     memcpy(data + span.skipped, span.global, span.bytes);
     for (uint32_t *word = (uint32_t *)data; map->tf32 && (char *)word < data + row_bytes(map); word++)
       if ((*word & 0x7fffffff) < 0x7f800000) *word = (*word + 0xfff + (*word >> 13 & 1)) & 0xffffe000;

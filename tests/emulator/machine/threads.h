@@ -149,6 +149,7 @@ bool is_private(const void *at);
 /* ---- access.c ---- */
 
 void check_global_read(const Thread *thread, const void *at, size_t bytes);
+void check_matrix_read(const Thread *thread, const void *at, const void *in_first_row, size_t bytes);
 void record_global_write(Thread *thread, const void *at, size_t bytes);
 /* Checks the range, and that its block is still running. */
 char *cluster_memory(unsigned address, size_t bytes, unsigned alignment);

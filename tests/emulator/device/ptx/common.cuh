@@ -27,6 +27,8 @@ FN u32 ballot(bool vote) { return emulator_ballot(vote); }
 FN void start_next_kernel() {}
 FN void wait_for_inputs() { emulator_wait_for_inputs(); }
 
+template <class T> FN T load_posted(const T *at) { return __ldg(at); }
+
 FN float widen(f16 value) { return __builtin_bit_cast(_Float16, value.bits); }
 FN f16 to_f16(float value) { return {__builtin_bit_cast(u16, (_Float16)value)}; }
 FN u32 pack_f16(float low, float high) { return to_f16(low).bits | (u32)to_f16(high).bits << 16; }
