@@ -32,7 +32,8 @@ typedef PlainRows Rows;
 
 struct Block {
   u32 stages, results, barriers; // in shared memory
-  u32 rank, first_step, end_step, row_tiles;
+  u32 rank, first_step, end_step;
+  int rows;
   bool backwards;
 
   __device__ Block(const Params &p) {
@@ -42,15 +43,16 @@ struct Block {
     rank = blockIdx.x % CLUSTER;
     first_step = SPLIT > 1 ? rank * Product::STEPS / SPLIT : 0;
     end_step = SPLIT > 1 ? (rank + 1) * Product::STEPS / SPLIT : Product::STEPS;
-    row_tiles = (Product::rows(p) + TILE_ROWS * SHARERS - 1) / (TILE_ROWS * SHARERS);
+    rows = Product::rows(p);
     backwards = !ONE_TILE && p.backwards;
   }
+  __device__ u32 row_tiles() const { return (rows + TILE_ROWS * SHARERS - 1) / (TILE_ROWS * SHARERS); }
   __device__ u32 first_tile() const { return blockIdx.x / CLUSTER; }
   __device__ bool next_tile(u32 &tile) const {
-    return !ONE_TILE && (tile += gridDim.x / CLUSTER) < row_tiles * COLUMN_TILES;
+    return !ONE_TILE && (tile += gridDim.x / CLUSTER) < row_tiles() * COLUMN_TILES;
   }
   __device__ int row(u32 tile) const {
-    return (in_direction(tile / COLUMN_TILES, row_tiles, backwards) * SHARERS + rank % SHARERS) * TILE_ROWS;
+    return (in_direction(tile / COLUMN_TILES, row_tiles(), backwards) * SHARERS + rank % SHARERS) * TILE_ROWS;
   }
   __device__ int column(u32 tile) const { return tile % COLUMN_TILES * TILE_COLUMNS; }
   __device__ u32 warp_barrier(int warp) const { return barriers + Stages::BARRIER_BYTES + 8 * warp; }

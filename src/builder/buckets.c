@@ -20,11 +20,16 @@ Bucket bucket_of_whole(Arena *arena, const DimPool *dims) {
 
 /* ---- Each size cut by itself ---- */
 
-/* Pieces end on the powers of `ratio`. */
+/* Pieces end on the powers of `ratio`. The finest cut also halves those from 17 to 128, where a layer takes a
+ * few tiles on each multiprocessor, so that their fit counts most. */
+enum { FINEST = 1 };
 static int64_t piece_end(const Symbol *symbol, int64_t start, int64_t ratio) {
+  const int64_t factor = max_of(ratio, 2);
   int64_t end = 1;
-  while (end < start && end <= symbol->max / ratio) end *= ratio;
-  return end < start || symbol->from_data ? symbol->max : min_of(end, symbol->max);
+  while (end < start && end <= symbol->max / factor) end *= factor;
+  if (end < start || symbol->from_data) return symbol->max;
+  if (ratio == FINEST && end >= 32 && end <= 128 && start <= end / 4 * 3) end = end / 4 * 3;
+  return min_of(end, symbol->max);
 }
 
 static double bucket_count(const DimPool *dims, int64_t ratio) {
@@ -63,7 +68,7 @@ static void cut_from(Arena *arena, const DimPool *dims, int id, int64_t ratio, B
 static Buckets cut_each_size(Arena *arena, const DimPool *dims) {
   Buckets all = {0};
   Bucket bucket = bucket_of_whole(arena, dims);
-  int64_t ratio = 2;
+  int64_t ratio = FINEST;
   while (ratio <= INT32_MAX && bucket_count(dims, ratio) > MOST_BUCKETS) ratio *= 2;
   if (ratio <= INT32_MAX)
     cut_from(arena, dims, 0, ratio, &bucket, &all);
