@@ -148,14 +148,6 @@ def bottleneck(width, projection):
     return make
 
 
-def before_a_strided_shortcut(g):
-    """Of the wide tensor, only the pixels that the shortcut reads are stored."""
-    x = lead_in(g, [2, 128, 11, 13])
-    y = g.Relu(g.Add(conv(g, g.Relu(conv(g, x, 128, 32, 3)), 32, 128), x))
-    lead_out(g, g.Relu(conv(g, y, 128, 32)))
-    lead_out(g, g.Conv(y, g.weight(16, 128, 1, 1, scale=0.1), strides=[2, 3]))
-
-
 def perceptron(g):
     """The wide tensor stays on the chip, and the last product has the residual."""
     x = lead_in(g, [1, 96, 13, 13])
@@ -208,7 +200,6 @@ CASES = {
     "many_classes": (with_a_head(48, 21), ["patch 2x8x10 by 2x1* for *Conv*Conv"]),
     "bottleneck": (bottleneck(64, False), ["chain 64 rows*2 resident for *Conv*Conv*Conv"]),
     "bottleneck_projected": (bottleneck(32, True), ["chain 128 rows*3 slots* for *Conv*Conv*Conv*Conv"]),
-    "before_a_strided_shortcut": (before_a_strided_shortcut, ["chain 128 rows*3 slots* for *Conv*Conv*Conv"]),
     "perceptron": (perceptron, ["chain 192 rows*"]),
 }
 

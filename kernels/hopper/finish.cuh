@@ -34,23 +34,6 @@ FN void finish_strip(const Params &p, u32 (&words)[SPAN / 32][4], const float (&
 constexpr bool HAS_COPIES = false;
 #endif
 
-template <class Product> constexpr bool IS_SAMPLED = Product::STORED_ACROSS *Product::STORED_DOWN > 1;
-
-// Leaves out the pixels that a strided reader passes over. Unrolled, this would take too many registers.
-template <class Product, int SPAN>
-FN void store_samples(const Params &p, u32 strip, int row, int column, int lane) {
-  const Pixel own = pixel_of<Product>(p, row + lane % 16);
-  const int is_read = row + lane % 16 < Product::rows(p) && (u32)own.x % Product::STORED_ACROSS == 0 &&
-                      (u32)own.y % Product::STORED_DOWN == 0;
-  sync_warp();
-#pragma unroll 1
-  for (u32 vector = lane; vector < SPAN; vector += 32)
-    if (shuffle(is_read, vector / (SPAN / 16)))
-      *(uint4 *)Product::result(p, row + vector / (SPAN / 16),
-                                column + vector % (SPAN / 16) * STRIP_COLUMNS<Product, 16>) =
-          shared_vector(swizzled<SPAN>(strip + 16 * vector));
-}
-
 // Stores a strip, as one group of the elected lane's tensor stores; the group is empty where no tensor map
 // can describe the result, and lanes store 16 bytes each.
 template <class Product, int SPAN>
@@ -60,9 +43,7 @@ FN void send_strip(const Params &p, u32 strip, const u32 (&words)[SPAN / 32][4],
 #pragma unroll
   for (int j = 0; (Product::IS_STORED || HAS_COPIES) && j < SPAN / 32; j++)
     store_matrices(piece_row<SPAN>(strip, j, lane), words[j]);
-  if constexpr (IS_SAMPLED<Product>) {
-    store_samples<Product, SPAN>(p, strip, row, column, lane);
-  } else if constexpr (BY_LANES || HAS_COPIES) {
+  if constexpr (BY_LANES || HAS_COPIES) {
     sync_warp();
 #pragma unroll
     for (int j = 0; j < SPAN / 32; j++) {

@@ -13,9 +13,7 @@ struct Params {
   i64 width, pitch; // of rows; what lies between them is padding, and free to differ
   Kind kind;
   u32 seed;
-  float outlier;    // errors beyond this are counted
-  int across, down; // if not 0, only pixels at multiples of these are compared
-  i64 pixel, columns, image_rows;
+  float outlier; // errors beyond this are counted
 };
 
 // Exact in its type, so that an untouched element can be recognised.
@@ -60,12 +58,6 @@ FN float one_level(Kind kind, float a, float b) {
   return kind == FLOAT8 ? fmaxf(fminf(fabsf(a), fabsf(b)) / 8, 0x1p-9f) : kind > FLOAT8;
 }
 
-FN bool is_compared(const Params &p, i64 at) {
-  if (p.width < p.pitch && at % p.pitch >= p.width) return false;
-  return !p.across ||
-         (at / p.pixel % p.columns % p.across == 0 && at / p.pixel / p.columns % p.image_rows % p.down == 0);
-}
-
 KERNEL(256, 1) {
   const float infinity = __uint_as_float(0x7F800000);
   float error = 0, largest = 0;
@@ -76,7 +68,7 @@ KERNEL(256, 1) {
       set_element(p, at, first);
       continue;
     }
-    if (!is_compared(p, at)) continue;
+    if (p.width < p.pitch && at % p.pitch >= p.width) continue;
     const float got = element(p, p.data, at), expected = element(p, p.expected, at);
     const float difference = fabsf(got - expected) - one_level(p.kind, got, expected);
     if (got != expected && (got == got || expected == expected))

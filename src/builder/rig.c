@@ -16,8 +16,6 @@ typedef struct NoiseParams {
   NoiseKind kind;
   uint32_t seed;
   float outlier;
-  Sampling compared;
-  int64_t pixel, columns, image_rows;
 } NoiseParams;
 
 typedef struct Verdict {
@@ -79,19 +77,9 @@ static NoiseKind noise_kind(kiln_type type) {
 static void run_noise(Rig *rig, const Noise *noise, CUdeviceptr data, CUdeviceptr expected, double outlier) {
   const NoiseKind kind = noise_kind(noise->type);
   const int64_t element_bytes = kind == RAW ? 1 : (int64_t)kiln_type_size(noise->type);
-  NoiseParams params = {data,
-                        expected,
-                        rig->verdict,
-                        noise->bytes / element_bytes,
-                        noise->width,
-                        noise->pitch,
-                        kind,
-                        noise->seed,
-                        (float)outlier,
-                        noise->compared,
-                        noise->pixel,
-                        noise->columns,
-                        noise->image_rows};
+  NoiseParams params = {data,          expected,     rig->verdict, noise->bytes / element_bytes,
+                        noise->width,  noise->pitch, kind,         noise->seed,
+                        (float)outlier};
   const int64_t blocks = min_of(ceil_div(params.count + 1, 16 * (int64_t)NOISE_THREADS),
                                 8 * (int64_t)rig->kernels->gpu->info.multiprocessors);
   const CUlaunchConfig config = {(unsigned)blocks, 1, 1, NOISE_THREADS, 1, 1, .hStream = rig->stream};

@@ -3,7 +3,6 @@
 
 #include "builder/kernels.h"
 #include "runtime/launcher.h"
-#include "tactics/recipe.h"
 
 /* Device memory is taken in slabs and reused: the driver's allocator is slow. */
 typedef struct Slab {
@@ -37,8 +36,6 @@ typedef struct Noise {
   int64_t bytes;
   int64_t width, pitch; /* of padded rows, in elements; else 0 */
   uint32_t seed;
-  Sampling compared;                  /* if not all pixels: those that count, in channels-last images of */
-  int64_t pixel, columns, image_rows; /* so many elements, pixels in a row, and rows */
 } Noise;
 
 void rig_fill(Rig *rig, CUdeviceptr data, const Noise *noise);

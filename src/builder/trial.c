@@ -126,16 +126,6 @@ static Tolerance tolerance(const Trial *trial) {
   return inner;
 }
 
-static Noise as_written(Noise noise, const Memory *memory) {
-  if (!memory->written.across) return noise;
-  const Dim *dims = memory->owner->shape->dims;
-  noise.compared = memory->written;
-  noise.pixel = noise.pitch ? noise.pitch : dim_optimum(dims[1]);
-  noise.columns = dim_optimum(dims[3]);
-  noise.image_rows = dim_optimum(dims[2]);
-  return noise;
-}
-
 bool trial_agrees(Trial *trial, const Candidate *candidate) {
   Rig *rig = trial->rig;
   const Runs runs = prepare_runs(trial, candidate, 1);
@@ -151,8 +141,7 @@ bool trial_agrees(Trial *trial, const Candidate *candidate) {
   for (int i = 0; i < candidate->recipe.memories.count; i++) {
     if (!memories[i].owner || !writes(candidate, i)) continue;
     const Stock *stock = stock_of(trial, &memories[i]);
-    const Noise noise = as_written(stock->noise, &memories[i]);
-    if (!rig_agree(rig, stock->spare, stock->original, &noise, tolerance(trial))) return false;
+    if (!rig_agree(rig, stock->spare, stock->original, &stock->noise, tolerance(trial))) return false;
   }
   return true;
 }

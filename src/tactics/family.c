@@ -48,31 +48,6 @@ bool site_keeps(const Site *site, int count, const Value *value) {
   return !value->is_output;
 }
 
-/* A strided pointwise convolution, such as a projection shortcut, passes over the other pixels. */
-static Sampling node_sampling(const Node *node, const Value *value) {
-  if (node->op != OP_CONV || node_input(node, 1) == value) return (Sampling){0};
-  const Window *window = node->window;
-  if (window->transposed || window->rank != 2 || window->groups != 1) return (Sampling){0};
-  for (int axis = 0; axis < 2; axis++)
-    if (!dim_is(window->size[axis], 1) || !dim_is(window->pad_before[axis], 0) || window->stride[axis] > 256)
-      return (Sampling){0};
-  return (Sampling){(int)window->stride[1], (int)window->stride[0]};
-}
-
-Sampling site_sampling(const Site *site, int count, const Value *value) {
-  Sampling common = {0};
-  if (value->is_output || value->layout.owner != value) return common;
-  EACH(user, value->users) {
-    if (site_holds(site, count, *user)) continue;
-    const Sampling own = node_sampling(*user, value);
-    if (own.across * own.down < 2 ||
-        (common.across && (own.across != common.across || own.down != common.down)))
-      return (Sampling){0};
-    common = own;
-  }
-  return common;
-}
-
 Work site_work(const Site *site, int count) {
   Work work = {dim_of(0), dim_of(0)};
   Table seen = {.arena = arena_create(site->arena)};
@@ -83,12 +58,9 @@ Work site_work(const Site *site, int count) {
         if (first_sight(&seen, *input)) work.bytes = dim_add(work.bytes, operand_bytes(*node, *input));
       EACH(output, (*node)->outputs) first_sight(&seen, *output);
     }
-    EACH(output, unit->outputs) {
-      if (site_keeps(site, count, *output)) continue;
-      const Sampling read = site_sampling(site, count, *output);
-      const Dim apart = dim_of(max_of(read.across * (int64_t)read.down, 1));
-      work.bytes = dim_add(work.bytes, dim_div(stored_bytes(*output, (*output)->type), apart));
-    }
+    EACH(output, unit->outputs)
+      if (!site_keeps(site, count, *output))
+        work.bytes = dim_add(work.bytes, stored_bytes(*output, (*output)->type));
   }
   arena_destroy(seen.arena);
   return work;

@@ -52,6 +52,3 @@ Work site_work(const Site *site, int count);
 /* Whether a node is in the first `count` units, and whether nothing outside them reads a value. */
 bool site_holds(const Site *site, int count, const Node *node);
 bool site_keeps(const Site *site, int count, const Value *value);
-
-/* Which pixels of an image anything outside those units reads. */
-Sampling site_sampling(const Site *site, int count, const Value *value);

@@ -9,11 +9,6 @@
 #include "ir/graph.h"
 #include "plan/plan.h"
 
-/* The pixels of an image whose column and row are multiples of these. Zeros stand for all pixels. */
-typedef struct Sampling {
-  int across, down;
-} Sampling;
-
 /* Memory that a launch uses, before it has a place in a plan. */
 typedef struct Memory {
   const Value *owner;    /* the buffer of this value; or NULL, and one of: */
@@ -21,7 +16,6 @@ typedef struct Memory {
   int64_t bytes;         /* the most that it holds in this bucket; scratch if there is neither of the above */
   Dim size;              /* of scratch, in bytes */
   const Value *replaces; /* an owner whose buffer this one may be, if nothing reads that afterwards */
-  Sampling written;      /* what the launches write of the owner */
 } Memory;
 
 /* Memory that outlives a recipe, so that tactics and buckets share it. */

@@ -177,13 +177,10 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
     }
     const int bytes = row_bytes(chain, role), span = bytes % 64 ? 32 : bytes % 128 ? 64 : 128;
     const bool is_first = role == HEAD || (role == WIDE && !has(chain, HEAD));
-    const bool is_plain = product->result_is_matrix && product->stores_vectors;
-    product_describe(
-        launch, site, chain->unit_count, product, names[role],
-        (Transport){is_first ? rows : 0, rows, .strip_width = span / product_result_size(product),
-                    .unstored = site_keeps(site, chain->unit_count, product->stored),
-                    .sampling =
-                        is_plain ? site_sampling(site, chain->unit_count, product->result) : (Sampling){0}});
+    product_describe(launch, site, chain->unit_count, product, names[role],
+                     (Transport){is_first ? rows : 0, rows,
+                                 .strip_width = span / product_result_size(product),
+                                 .unstored = site_keeps(site, chain->unit_count, product->stored)});
   }
   const int64_t room = (int64_t)site->device->multiprocessors * c->resident;
   launch->step.grid[0] = dim_min(tile_count(c), dim_of(room));

@@ -248,9 +248,7 @@ void product_describe(Launch *launch, const Site *site, int unit_count, const Pr
     copies_describe_store(launch, site, &product->copies);
     transport.unstored |= !product->copies.source_is_needed;
   }
-  const Sampling sampling = transport.sampling;
-  const bool stores_strips =
-      !transport.unstored && transport.strip_width && product->result_is_matrix && !sampling.across;
+  const bool stores_strips = !transport.unstored && transport.strip_width && product->result_is_matrix;
   const bool stores_words =
       !transport.by_pixel &&
       (product->stores_vectors ||
@@ -263,8 +261,6 @@ void product_describe(Launch *launch, const Site *site, int unit_count, const Pr
               product->span, product->steps, product->planes, product_period(product),
               product_is_scaled(product), product->residual != NULL, !transport.unstored, stores_strips,
               stores_words);
-  text_format(&launch->code, "  static constexpr int STORED_ACROSS = %d, STORED_DOWN = %d;\n",
-              (int)max_of(sampling.across, 1), (int)max_of(sampling.down, 1));
   describe_types(launch, product, transport);
   describe_size(launch, "rows", product->rows);
   describe_size(launch, "width", product->size[X]);
@@ -296,14 +292,11 @@ void product_describe(Launch *launch, const Site *site, int unit_count, const Pr
     else if (!product->result_is_matrix)
       describe_spread_result(launch, formula, product, &at);
     else
-      describe_matrix(launch, "result", product, product->result, product->result_pitch,
-                      stores_strips ? transport : (Transport){0}, WRITE);
+      describe_matrix(launch, "result", product, product->result, product->result_pitch, transport, WRITE);
   }
-  if (!transport.unstored && product->result_is_matrix) {
-    const int index = recipe_value(launch->recipe, product->result).buffer;
-    Memory *memory = &launch->recipe->memories.items[index];
-    if (can_overwrite_residual(site, unit_count, product)) memory->replaces = product->residual;
-    memory->written = sampling;
+  if (!transport.unstored && product->result_is_matrix && can_overwrite_residual(site, unit_count, product)) {
+    const int memory = recipe_value(launch->recipe, product->result).buffer;
+    launch->recipe->memories.items[memory].replaces = product->residual;
   }
   text_format(&launch->code, "};\n");
 }

@@ -176,12 +176,11 @@ Address product_pack_constants(Recipe *recipe, const Product *product, Weave wea
 /* How a kernel moves a product's tensors. */
 typedef struct Transport {
   int fetched_rows, second_rows; /* in one tensor copy of each input; 0 if the kernel gets it by itself */
-  int strip_width;   /* columns in one tensor copy of the result and residual; 0 for plain loads and stores */
-  int strip_height;  /* if not 0, strips are 8 pixels by this many, and the input comes in patches for them */
-  bool by_pixel;     /* positions are (image, y, x), not rows */
-  bool by_pointer;   /* the kernel finds the rows of each input from a pointer and strides */
-  bool unstored;     /* the result stays on the chip */
-  Sampling sampling; /* of the result's pixels, those to store */
+  int strip_width;  /* columns in one tensor copy of the result and residual; 0 for plain loads and stores */
+  int strip_height; /* if not 0, strips are 8 pixels by this many, and the input comes in patches for them */
+  bool by_pixel;    /* positions are (image, y, x), not rows */
+  bool by_pointer;  /* the kernel finds the rows of each input from a pointer and strides */
+  bool unstored;    /* the result stays on the chip */
   Weave weave;
   bool own_weights; /* the kernel packs them by itself */
 } Transport;
