@@ -108,6 +108,14 @@ def filter_stack():
     return g
 
 
+def two_first_layers(filters, stride):
+    g = Graph()
+    x = g.LeakyRelu(g.conv(g.input("input", ["batch", 3, 512, 512]), 3, 32, 3, pads=[1] * 4))
+    x = g.LeakyRelu(g.conv(x, 32, filters, 3, strides=[stride] * 2, pads=[1] * 4))
+    g.output(g.GlobalAveragePool(g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])))
+    return g
+
+
 def depthwise_layers():
     g = Graph()
     x = g.Relu(g.conv(g.input("input", ["batch", 192, 28, 28]), 192, 192, 5, group=192, pads=[2] * 4))
@@ -153,7 +161,11 @@ def real_layers():
     resnet = small_resnet(size=224, width=64, blocks=(2, 2, 1), classes=1000)
     builds = [(resnet, "fp16", 1), (resnet, "fp16", 64), (resnet, "fp32", 8), (other_operators(), "fp16", 8)]
     builds += [(attention(128, 64, True), "fp16", 32), (attention(1500, 128, False), "fp16", 1)]
-    builds += [(filter_stack(), "fp16", 8)]
+    builds += [
+        (filter_stack(), "fp16", 8),
+        (two_first_layers(32, 1), "fp16", 8),
+        (two_first_layers(64, 2), "fp16", 8),
+    ]
     builds += [(depthwise_layers(), "fp16", 1), (depthwise_layers(), "fp16", 32)]
     builds += [(separable_layers(), "fp16", 1), (separable_layers(), "fp16", 32)]
     builds += [(bordered_layers(), "fp16", 4)]

@@ -136,6 +136,34 @@ def stem(shape, filters, kernel, stride, pool=None, **attributes):
     return make
 
 
+def after_a_stem(shape, first, second, pool=None):
+    """`first` and `second` are the arguments of two convolutions. The stem gives no zeros outside the image."""
+
+    def make(g):
+        x = g.Mul(g.input("x", shape), g.weight(shape[1], 1, 1))
+        y = g.Sigmoid(conv(g, x, shape[1], **{"kernel": 3} | first))
+        y = g.LeakyRelu(conv(g, y, first["filters"], **{"kernel": 3} | second))
+        if pool:
+            lead_out(g, g.MaxPool(y, **pool))
+        lead_out(g, y)
+
+    return make
+
+
+def stem_between_residuals(g):
+    """The input is already channels-last, and both epilogues load by position."""
+    x = lead_in(g, [2, 4, 13, 19])
+    other = g.Relu(conv(g, x, 4, 32))
+    lead_out(g, other)
+    y = g.Mul(conv(g, x, 4, 32, 3), g.input("mask", [2, 1, 13, 19]))
+    lead_out(g, g.Add(conv(g, y, 32, 32, 3), other))
+
+
+def stem_before_a_head(g):
+    y = g.Relu(conv(g, g.Relu(conv(g, g.input("x", [1, 2, 14, 21]), 2, 16, 5)), 16, 16, 3))
+    g.output(conv(g, y, 16, 3))
+
+
 def bottleneck(width, projection):
     def make(g):
         x = lead_in(g, [2, width if projection else 128, 10 + 9 * projection, 11 + 10 * projection])
@@ -196,6 +224,28 @@ CASES = {
     "stem_patches": (stem([2, 3, 20, 24], 16, 4, 4, pads=[0] * 4), ["stem 4x6*stacked"]),
     "stem_of_24": (stem([2, 3, 21, 37], 24, 3, 2), ["stem 4x19*stacked"]),
     "stem_of_40": (stem([1, 3, 5, 37], 40, 3, 1), ["stem 2x19*resident"]),
+    "stem_in_patch": (
+        after_a_stem([3, 3, 45, 29], {"filters": 32}, {"filters": 32}, APART),
+        ["patch 1x8x16 by 3x1*stacked, with stem for *MaxPool", "patch 1x8x24 by 2x1*resident, with stem"],
+    ),
+    "stem_in_strided_patch": (
+        after_a_stem([3, 3, 75, 53], {"filters": 32}, {"filters": 56, "stride": 2}),
+        ["patch 1x8x14 by 3x1*with stem", "patch 1x8x6 by 4x1*with stem"],
+    ),
+    "strided_stem_in_patch": (
+        after_a_stem(
+            [2, 3, 41, 70], {"filters": 16, "stride": 2}, {"filters": 32, "stride": 2, "pads": [0, 0, 1, 1]}
+        ),
+        ["patch 1x8x4 by 2x1*with stem"],
+    ),
+    "wide_stem_in_patch": (
+        after_a_stem(
+            [2, 1, 17, 22], {"filters": 64, "pads": [0, 2, 0, 1]}, {"filters": 40, "dilations": [2, 1]}
+        ),
+        ["patch 1x8x8 by 2x1*with stem"],
+    ),
+    "stem_between_residuals": (stem_between_residuals, ["patch 1x8x16 by 3x1*stacked, with stem"]),
+    "stem_before_a_head": (stem_before_a_head, ["patch 1x8x16 by 2x1*with stem for *Conv*Conv*Conv"]),
     "two_classes": (with_a_head(32, 2), ["patch 1x8x20 by 2x1*stacked for *Conv*Conv"]),
     "many_classes": (with_a_head(48, 21), ["patch 2x8x10 by 2x1* for *Conv*Conv"]),
     "bottleneck": (bottleneck(64, False), ["chain 64 rows*2 resident for *Conv*Conv*Conv"]),
@@ -261,7 +311,15 @@ LISTS = {
     "fp16": CASES,
     "bf16": {
         name: CASES[name]
-        for name in ["patches", "pooled", "stem_pooled", "bottleneck", "residual", "two_classes"]
+        for name in [
+            "patches",
+            "pooled",
+            "stem_pooled",
+            "bottleneck",
+            "residual",
+            "two_classes",
+            "stem_in_patch",
+        ]
     },
     "tf32": {
         name: CASES[name]

@@ -7,6 +7,9 @@
 //
 // Fewer channels than 64 are STACKed: the left operand holds the filter for several rows of the result, each
 // copy a tap lower, and the right one skips as many rows of the patch.
+//
+// A patch that a stem computes (patch_stem.cuh) also serves a stride of 2: a row of the right operand is then
+// two pixels long, and a tap reads one of them.
 #include "hopper/feed.cuh"
 #include "hopper/finish.cuh"
 
@@ -19,9 +22,9 @@ constexpr int GROUPS = STRIP_GROUPS * COLUMN_GROUPS, WARPS = 4 * GROUPS, LINES =
 constexpr int CHANNELS = 64 / STACK, ROW_WARPS = 4 / STACK; // of a strip; warps that share a row of it
 constexpr int TILE_COLUMNS = 64 * COLUMN_GROUPS,
               COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
-constexpr int PITCH = 8 + (Filter::TAPS_X - 1) * Filter::DILATION_X;
-constexpr int FETCHED_BYTES = PITCH * (HEIGHT + (Filter::TAPS_Y - 1) * Filter::DILATION_Y) * SPAN;
-constexpr int PATCH_BYTES = (FETCHED_BYTES + 1023) / 1024 * 1024, WEIGHTS_BYTES = TILE_COLUMNS * SPAN;
+constexpr int PATCH_WIDTH = 7 * Filter::STRIDE_X + (Filter::TAPS_X - 1) * Filter::DILATION_X + 1,
+              PATCH_ROWS = (HEIGHT - 1) * Filter::STRIDE_Y + (Filter::TAPS_Y - 1) * Filter::DILATION_Y + 1;
+constexpr int PATCH_SPAN = Filter::STRIDE_X * SPAN, WEIGHTS_BYTES = TILE_COLUMNS * SPAN;
 constexpr int PIXEL_BYTES = CHANNELS * (sizeof(Result) == 1 ? 1 : 2);
 constexpr int STRIP_BYTES = sizeof(Result) == 4 ? 0 : 8 * HEIGHT * PIXEL_BYTES;
 constexpr bool IS_STAGED =
@@ -73,6 +76,9 @@ FN void fetch_weights(const Params &p) {
     }
 }
 
+#ifdef STEM_STEPS
+#include "hopper/patch_stem.cuh"
+#else
 FN void fetch_patches(const Params &p) {
   Patches place = patches_of(0);
   wait_for_inputs();
@@ -82,7 +88,7 @@ FN void fetch_patches(const Params &p) {
       for (int group = 0; group < STRIP_GROUPS; group++) {
         place.barriers = patches_of(group).barriers;
         place.wait_empty();
-        barrier_expect(place.full(place.slot), PARTS * FETCHED_BYTES);
+        barrier_expect(place.full(place.slot), PARTS * PATCH_ROWS * PITCH * SPAN);
 #pragma unroll
         for (int part = 0; part < PARTS; part++) {
           const Pixel at = strip_of(p, tile, group, part);
@@ -92,6 +98,7 @@ FN void fetch_patches(const Params &p) {
         }
       }
 }
+#endif
 
 template <class Action>
 FN void multiply(Product::Sum (&sums)[PARTS][PIXELS / 2], Weights &weights, Patches &patches, int group,
@@ -100,7 +107,8 @@ FN void multiply(Product::Sum (&sums)[PARTS][PIXELS / 2], Weights &weights, Patc
   pin(sums);
 #pragma unroll 1
   for (int block = 0; block < BLOCKS; block++) {
-    const u64 right = operand<SPAN>(patch_at(group / COLUMN_GROUPS, patches.slot), STACK * PITCH * SPAN);
+    const u64 right = operand<PATCH_SPAN>(patch_at(group / COLUMN_GROUPS, patches.slot),
+                                          STACK * Filter::STRIDE_Y * PITCH * SPAN);
     patches.wait_full();
 #pragma unroll
     for (int tap = 0; tap < TAPS; tap++) {
@@ -197,6 +205,7 @@ FN void pool(const Params &p, Pixel at, u32 strip, int column) {
         at.x / 2 + x >= POOLED_WIDTH || channel >= Product::COLUMNS)
       break;
     const auto tap = [&](int down, int right) {
+      right ^= threadIdx.x / 4 % 2; // so that neighbours read other banks
       return shared_vector(
           swizzled<PIXEL_BYTES>(strip + ((2 * y + down) * 8 + 2 * x + right) * PIXEL_BYTES + 16 * vector));
     };
@@ -240,7 +249,7 @@ template <class P> FN void send(const Params &p, u32 tile, int group, u32 strips
 #endif
   }
 #if defined(POOL_X) || defined(HAS_TAIL) || defined(HAS_COPIES)
-  async_fence(); // the strips are refilled once the first warp goes on
+  if (P::HAS_RESIDUAL) async_fence(); // the strips are refilled once the first warp goes on
   sync_threads(1 + group, 128);
 #endif
 }
@@ -264,10 +273,19 @@ FN void consume(const Params &p, int group, int warp, int lane) {
   Weights weights(shared_at(BARRIERS_AT));
   Patches patches = patches_of(group / COLUMN_GROUPS);
   const u32 strips = shared_at(RESULTS_AT + group * PARTS * STRIP_BYTES);
+#ifdef STEM_STEPS
+  const StemWarp stem(p, warp, lane);
+#endif
   for (u32 tile = blockIdx.x, parity = 0; has_tile(p, tile); tile += gridDim.x, parity ^= 1) {
     const int column = tile % COLUMN_TILES * TILE_COLUMNS + group % COLUMN_GROUPS * 64;
     const int channel = column + warp % ROW_WARPS * 16;
     const Terms terms(p, channel + lane / 4);
+#ifdef STEM_STEPS
+    wait_for_inputs();
+    // Or every product's operands would be worked out before this loop, and spill.
+    patches.slot = shuffle(patches.slot, 0);
+    stem.compute_patch(p, tile, group, patches);
+#endif
     Product::Sum sums[PARTS][PIXELS / 2];
 #pragma unroll
     for (int j = 0; j < PARTS * PIXELS / 2; j++)
@@ -294,17 +312,23 @@ FN void consume(const Params &p, int group, int warp, int lane) {
   if (warp == 0 && elect_one()) store_wait_read<0>();
 }
 
-KERNEL(32 * WARPS + 64, RESIDENT) {
+KERNEL(THREADS, RESIDENT) {
   const int warp = shuffle(threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   start_next_kernel();
   if (warp == WARPS && elect_one()) Weights(shared_at(BARRIERS_AT)).init(WARPS);
   if (warp < STRIP_GROUPS && elect_one()) patches_of(warp).init(4 * COLUMN_GROUPS);
   if (warp < GROUPS && elect_one()) barrier_init(residual_barrier(warp), 1);
-  if (warp == 3 && lane == 0) prefetch_map(Filter::map(p)), prefetch_output_maps<Product>(p);
+  if (warp == 3 && lane == 0) prefetch_output_maps<Product>(p);
+#ifndef STEM_STEPS
+  if (warp == 3 && lane == 0) prefetch_map(Filter::map(p));
+#endif
   barrier_init_fence();
   sync_block();
-  if (warp < WARPS)
-    consume(p, warp / 4, warp % 4, lane);
-  else if (elect_one())
-    warp == WARPS ? fetch_weights(p) : fetch_patches(p);
+  if (warp < WARPS) return consume(p, warp / 4, warp % 4, lane);
+#ifdef STEM_STEPS
+  if (warp == WARPS && elect_one()) fetch_weights(p);
+  convert_inputs(p, warp - WARPS, lane);
+#else
+  if (elect_one()) warp == WARPS ? fetch_weights(p) : fetch_patches(p);
+#endif
 }

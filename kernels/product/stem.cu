@@ -8,6 +8,7 @@
 // Half or a quarter as many channels are STACKed: the left operand holds the filter for several rows of the
 // result, each copy a stride lower.
 #include "product/shared.cuh"
+#include "product/stem_weights.cuh"
 
 typedef Product::First Filter;
 typedef Product::Operand Operand;
@@ -46,7 +47,8 @@ FN u32 operand_word(const float *values) {
 // flight.
 FN void load_patch(const Params &p, const Tile &tile, uint4 *patch) {
   constexpr int SIDE_BY_SIDE = 128 / PITCH, TURNS = (PATCH_ROWS + SIDE_BY_SIDE - 1) / SIDE_BY_SIDE;
-  constexpr int TOGETHER = 42 / (Filter::STRIDE_X * CHANNELS), BATCHES = (TURNS + TOGETHER - 1) / TOGETHER;
+  constexpr int TOGETHER = 42 / (Filter::STRIDE_X * INPUT_CHANNELS),
+                BATCHES = (TURNS + TOGETHER - 1) / TOGETHER;
   constexpr int BATCH = (TURNS + BATCHES - 1) / BATCHES;
   const int cell = threadIdx.x % PITCH, left = (tile.conv_x + cell) * Filter::STRIDE_X - Filter::pad_x(p);
 #pragma unroll 1
@@ -56,10 +58,10 @@ FN void load_patch(const Params &p, const Tile &tile, uint4 *patch) {
     for (int i = 0; i < BATCH; i++) {
       const int y = tile.conv_y * Filter::STRIDE_Y - Filter::pad_y(p) + first + SIDE_BY_SIDE * i;
 #pragma unroll
-      for (int k = 0; k < Filter::STRIDE_X * CHANNELS; k++) {
-        const int x = left + k / CHANNELS;
+      for (int k = 0; k < Filter::STRIDE_X * INPUT_CHANNELS; k++) {
+        const int x = left + k / INPUT_CHANNELS;
         if ((u32)x < INPUT_WIDTH && (u32)y < INPUT_HEIGHT)
-          values[i][k] = input(p, tile.image, k % CHANNELS, y, x);
+          values[i][k] = input(p, tile.image, k % INPUT_CHANNELS, y, x);
       }
     }
 #pragma unroll
@@ -76,11 +78,9 @@ FN void load_patch(const Params &p, const Tile &tile, uint4 *patch) {
   }
 }
 
-FN int pixel_of_sum(int i) { return i / 4 * 8 + (int)threadIdx.x % 4 * 2 + i % 2; }
-
 // One row of the convolution. Outside the result it is minus infinity.
-FN void convolve_row(const Params &p, Row &words, const u32 (&weights)[STEPS][4], float2 bias,
-                     const Tile &tile, u32 patch, int row, int channel) {
+FN void convolve_row(const Params &p, Row &words, const StemWeights<STEPS> &weights, const Tile &tile,
+                     u32 patch, int row, int channel) {
   const int level = threadIdx.x / (128 / STACK) % STACK,
             y = min(tile.conv_y + row + level, Product::height(p) - 1);
   if ((u32)(tile.conv_y + row) >= (u32)Product::height(p)) {
@@ -91,8 +91,8 @@ FN void convolve_row(const Params &p, Row &words, const u32 (&weights)[STEPS][4]
   }
   float sums[PIXELS / 2];
 #pragma unroll
-  for (int j = 0; j < PIXELS / 2; j++) sums[j] = j & 2 ? bias.y : bias.x;
-  multiply_row(sums, weights, patch + row * (Filter::STRIDE_Y * CELL_PLANES * PITCH * 16));
+  for (int j = 0; j < PIXELS / 2; j++) sums[j] = weights.bias_of_sum(j);
+  multiply_row(sums, weights.words, patch + row * (Filter::STRIDE_Y * CELL_PLANES * PITCH * 16));
 #pragma unroll
   for (int j = 0; j < PIXELS / 2 / EACH; j++) {
     float values[EACH];
@@ -159,13 +159,7 @@ KERNEL(128, RESIDENT) {
   start_next_kernel();
   const int column = blockIdx.x % COLUMN_TILES * 64,
             channel = column + threadIdx.x / 32 * 16 % (64 / STACK) + threadIdx.x % 32 / 4;
-  u32 weights[STEPS][4];
-#pragma unroll
-  for (int step = 0; step < STEPS; step++) {
-    const uint4 v = ((const uint4 *)WEIGHTS)[(column / 64 * STEPS + step) * 128 + threadIdx.x];
-    weights[step][0] = v.x, weights[step][1] = v.y, weights[step][2] = v.z, weights[step][3] = v.w;
-  }
-  const float2 bias = make_float2(Product::constants(p)[channel], Product::constants(p)[channel + 8]);
+  const StemWeights<STEPS> weights(p, Product::constants(p) + channel, column, threadIdx.x);
   // The last columns of a product are not used, and read on past the patch.
   uint4 *cells = (uint4 *)(shared_memory() + ROW_BYTES);
   if (threadIdx.x < REACH) cells[PATCH_ROWS * CELL_PLANES * PITCH + threadIdx.x] = make_uint4(0, 0, 0, 0);
@@ -188,7 +182,7 @@ KERNEL(128, RESIDENT) {
 #pragma unroll 1
     for (int row = 0; row < rows; row += STACK) {
       Row latest;
-      convolve_row(p, latest, weights, bias, tile, patch, row, channel);
+      convolve_row(p, latest, weights, tile, patch, row, channel);
       const bool opens = row % POOL_STRIDE_Y == 0,
                  closes = row >= SHARED_ROWS && (row + 1 - SHARED_ROWS) % POOL_STRIDE_Y == 0;
 #pragma unroll

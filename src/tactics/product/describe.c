@@ -266,7 +266,7 @@ void product_describe(Launch *launch, const Site *site, int unit_count, const Pr
   describe_size(launch, "width", product->size[X]);
   describe_size(launch, "height", product->size[Y]);
   describe_input(launch, "First", product, &product->inputs[0], transport.fetched_rows,
-                 transport.strip_height, transport.by_pointer);
+                 transport.own_patches ? 0 : transport.strip_height, transport.by_pointer);
   if (product->input_count == 2)
     describe_input(launch, "Second", product, &product->inputs[1], transport.second_rows, 0,
                    transport.by_pointer);

@@ -183,6 +183,7 @@ typedef struct Transport {
   bool unstored;    /* the result stays on the chip */
   Weave weave;
   bool own_weights; /* the kernel packs them by itself */
+  bool own_patches; /* it computes them, so the input is not in memory */
 } Transport;
 
 /* Writes the struct that kernels/product reads. The launch runs `unit_count` units of the site. */
