@@ -137,7 +137,7 @@ def stem(shape, filters, kernel, stride, pool=None, **attributes):
 
 
 def after_a_stem(shape, first, second, pool=None):
-    """`first` and `second` are the arguments of two convolutions. The stem gives no zeros outside the image."""
+    """Two convolutions, by their arguments. Outside the image, the first would not give zeros."""
 
     def make(g):
         x = g.Mul(g.input("x", shape), g.weight(shape[1], 1, 1))

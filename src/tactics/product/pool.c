@@ -47,12 +47,14 @@ void pool_describe(Launch *launch, const Site *site, const Pool *pool) {
               "template <class Bytes>\n"
               "FN void store_pooled(const Params &p, Bytes bytes, i64 image, i64 y, i64 x, int channel) {\n");
   if (!pool->copies.result || pool->copies.source_is_needed) {
+    /* Counted in elements, the place would make the compiler store word by word. */
     text_format(
-        code, "  *(Bytes *)(%s + channel",
+        code, "  ((Bytes *)%s)[(u64)(channel",
         launch_pointer(launch, recipe_value(launch->recipe, pool->result), pool->result->type, WRITE));
     text_format(code, " + image * %s", launch_size(launch, strides[0]));
     text_format(code, " + y * %s", launch_size(launch, strides[2]));
-    text_format(code, " + x * %s) = bytes;\n", launch_size(launch, strides[3]));
+    text_format(code, " + x * %s) * %zu / sizeof(Bytes)] = bytes;\n", launch_size(launch, strides[3]),
+                kiln_type_size(pool->result->type));
   }
   text_format(code, "%s}\n", pool->copies.result ? "  store_copies(p, bytes, image, y, x, channel);\n" : "");
 }
