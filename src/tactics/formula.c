@@ -105,10 +105,12 @@ static const char *expand_map(Formula *formula, const Node *node, const Dim *ind
   const bool may_be_fast = !formula->exact && type_computed_in(to) == KILN_FLOAT32;
   const Value *gated = may_be_fast ? formula_gelu_operand(formula, node) : NULL;
   if (gated) return formula_let(formula, to, "fast_gelu(%s)", broadcast_value(formula, gated, index));
+  const bool takes_larger = type_computed_in(to) == KILN_FLOAT32 && formula_selects_larger(formula, node);
   Text operands = {.arena = formula->arena};
-  for (int k = 0; k < node->inputs.count; k++)
-    text_format(&operands, "%s%s", k ? ", " : "", map_operand(formula, node, k, index));
+  for (int k = takes_larger; k < node->inputs.count; k++)
+    text_format(&operands, "%s%s", operands.length ? ", " : "", map_operand(formula, node, k, index));
   const char *x = text_string(&operands);
+  if (takes_larger) return formula_let(formula, to, "op_max(%s)", x);
   if (node->scalar == SCALAR_COPY) return x;
   if (node->scalar == SCALAR_CAST) return cast(formula, x, from, to);
   if (node->scalar == SCALAR_SATURATE) return saturate(formula, x, to);

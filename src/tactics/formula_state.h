@@ -53,3 +53,5 @@ const char *formula_literal(Formula *formula, kiln_type type, const void *elemen
 const char *formula_load(Formula *formula, const Value *value, const Dim *index);
 /* If the map ends a GELU whose nodes are all inside: what that is taken of. Else NULL. */
 const Value *formula_gelu_operand(const Formula *formula, const Node *node);
+/* Whether the map ends a leaky ReLU whose slope is such that it always selects the larger operand. */
+bool formula_selects_larger(const Formula *formula, const Node *node);
