@@ -394,6 +394,20 @@ def test_padding_that_follows_an_open_size(gpu, multiple, fetchable):
     assert_close(engine.run(feeds), reference(g, feeds), tolerance=3e-3)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_stem_in_a_patch_at_open_sizes(gpu, monkeypatch, stride):
+    monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "4")
+    g = Graph()
+    after_a_stem([2, 3, "h", "w"], {"filters": 32}, {"filters": 32, "stride": stride})(g)
+    shapes = {"x": [(2, 3, 33, 33), (2, 3, 50, 50), (2, 3, 64, 64)]}
+    options = {"search": "heuristic", "tactic_filter": "*with stem", "shapes": shapes, "no_guard": True}
+    engine = tensorkiln.build(g.bytes(), device=gpu, precision="fp16", **options)
+    assert all("with stem" in bucket["steps"][0]["tactic"] for bucket in engine.describe()["buckets"])
+    for height, width in [(33, 64), (64, 35)]:
+        feeds = g.feeds(h=height, w=width)
+        assert_close(engine.run(feeds), reference(g, feeds), tolerance=3e-3)
+
+
 @pytest.mark.parametrize("reader", ["none", "later", "taps", "flipped"])
 def test_a_result_overwrites_a_residual_that_nothing_else_reads(gpu, monkeypatch, reader):
     monkeypatch.setenv("KILN_EMULATOR_MULTIPROCESSORS", "4")

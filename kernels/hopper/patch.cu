@@ -206,8 +206,8 @@ FN void pool(const Params &p, Pixel at, u32 strip, int column) {
       break;
     const auto tap = [&](int down, int right) {
       right ^= threadIdx.x / 4 % 2; // so that neighbours read other banks
-      return shared_vector(
-          swizzled<PIXEL_BYTES>(strip + ((2 * y + down) * 8 + 2 * x + right) * PIXEL_BYTES + 16 * vector));
+      return shared_vector(swizzled<PIXEL_BYTES>(strip + (2 * x + right) * PIXEL_BYTES + 16 * vector) +
+                           (2 * y + down) * 8 * PIXEL_BYTES);
     };
     store_pooled(p,
                  max_vector<Result>(max_vector<Result>(tap(0, 0), tap(0, 1)),
@@ -272,7 +272,6 @@ template <class P> FN void fetch_residual(const Params &p, u32 tile, int group, 
 FN void consume(const Params &p, int group, int warp, int lane) {
   Weights weights(shared_at(BARRIERS_AT));
   Patches patches = patches_of(group / COLUMN_GROUPS);
-  const u32 strips = shared_at(RESULTS_AT + group * PARTS * STRIP_BYTES);
 #ifdef STEM_STEPS
   const StemWarp stem(p, warp, lane);
 #endif
@@ -282,10 +281,11 @@ FN void consume(const Params &p, int group, int warp, int lane) {
     const Terms terms(p, channel + lane / 4);
 #ifdef STEM_STEPS
     wait_for_inputs();
-    // Or every product's operands would be worked out before this loop, and spill.
-    patches.slot = shuffle(patches.slot, 0);
+    // Or the addresses of all operands and strips would be worked out before this loop, and spill.
+    group = shuffle(group, 0);
     stem.compute_patch(p, tile, group, patches);
 #endif
+    const u32 strips = shared_at(RESULTS_AT + group * PARTS * STRIP_BYTES);
     Product::Sum sums[PARTS][PIXELS / 2];
 #pragma unroll
     for (int j = 0; j < PARTS * PIXELS / 2; j++)

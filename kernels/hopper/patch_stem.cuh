@@ -1,25 +1,27 @@
 // For kernels/hopper/patch.cu: the patch is not fetched but computed, by a Stem over at most four channels.
 //
 // One warp for each warpgroup converts the input to cells, as in kernels/product/stem.cu, but with 8 bytes
-// for each pixel. The left operand holds the filter for as many pixels ABREAST as make 64 channels. A row of
-// cells is as long as a row of the patch, so the columns of one product run on from row to row, and each is
-// the next 128 bytes of the patch. The last few of a row are never read.
+// for each pixel. The left operand holds the filter for as many pixels ABREAST as make 64 channels, so each
+// column of a product is 128 bytes of the patch.
 //
-// For that, cells lie in sheets: one for each plane and each row within the stem's stride.
+// Cells lie in lines that run down the image, LINE_CELLS apart, and a product's columns run on from line to
+// line. The few between two lines are wasted. Since the patch has an odd pitch, neighbouring columns are
+// stored to different banks. There is a sheet of lines for each plane and each row within the stem's stride.
 #pragma once
 #include "product/stem_weights.cuh"
 
 typedef Stem::First StemFilter;
-constexpr int ABREAST = 64 / Stem::COLUMNS, ROW_CELLS = PITCH / ABREAST;
+constexpr int ABREAST = 64 / Stem::COLUMNS, CELL_LINES = (PATCH_WIDTH + ABREAST - 1) / ABREAST;
 constexpr int CELL_PIXELS = ABREAST * StemFilter::STRIDE_X;
 constexpr int ROW_STEPS = STEM_STEPS / (StemFilter::TAPS_Y * CELL_PLANES);
-constexpr int STEM_COLUMNS = (PATCH_ROWS * ROW_CELLS + 15) / 16 * 16, CELLS_AT = 128 * STEM_COLUMNS;
+constexpr int USED_COLUMNS = (CELL_LINES - 1) * LINE_CELLS + PATCH_ROWS,
+              STEM_COLUMNS = (USED_COLUMNS + 15) / 16 * 16;
+constexpr int WASTE_AT = (PATCH_ROWS * PITCH * SPAN + 127) / 128 * 128, CELLS_AT = WASTE_AT + 16 * 128;
 constexpr int LAST_TURN = (STEM_COLUMNS - 1) % STEM_TURN + 1; // the columns that are left for it
 
-// The first cell of a row of the input, counted from the first of all.
-FN int row_of_cells(int row, int plane) {
-  return (row % StemFilter::STRIDE_Y * CELL_PLANES + plane) * SHEET_CELLS +
-         row / StemFilter::STRIDE_Y * ROW_CELLS;
+FN int cell_at(int row, int line, int plane) {
+  return (row % StemFilter::STRIDE_Y * CELL_PLANES + plane) * SHEET_CELLS + line * LINE_CELLS +
+         row / StemFilter::STRIDE_Y;
 }
 
 // The pixel of the stem's result that a strip's patch starts with.
@@ -32,7 +34,7 @@ FN Pixel corner_of(const Params &p, Pixel strip) {
 
 // Lanes take neighbouring pixels, in bands of 8 rows.
 constexpr int INPUT_ROWS = (PATCH_ROWS - 1) * StemFilter::STRIDE_Y + StemFilter::TAPS_Y;
-constexpr int INPUT_PITCH = ROW_CELLS * CELL_PIXELS;
+constexpr int INPUT_PITCH = (CELL_LINES + 2 * ROW_STEPS - 1) * CELL_PIXELS;
 constexpr int BANDS = (INPUT_ROWS + 7) / 8, BAND_TURNS = (INPUT_PITCH + 3) / 4;
 
 template <class Action> FN void each_input_pixel(u32 lane, Action action) {
@@ -67,7 +69,7 @@ FN void convert_inputs(const Params &p, int group, int lane) {
     });
     place.wait_empty();
     each_input_pixel(lane, [&](int i, int row, int x, bool wanted) {
-      const int cell = row_of_cells(row, x % CELL_PIXELS / 2) + x / CELL_PIXELS;
+      const int cell = cell_at(row, x / CELL_PIXELS, x % CELL_PIXELS / 2);
       if (wanted)
         in_shared<uint2>(cells + 16 * cell + x % CELL_PIXELS % 2 * 8) =
             make_uint2(word_of<Stem::Operand>(values[i][0]), word_of<Stem::Operand>(values[i][1]));
@@ -80,6 +82,10 @@ FN void convert_inputs(const Params &p, int group, int lane) {
 
 // ---- Computing ----
 
+// The quotient, in two instructions. Both numbers are small.
+FN u32 line_of(u32 column) { return column * ((1 << 20) / LINE_CELLS + 1) >> 20; }
+static_assert((STEM_COLUMNS + STEM_TURN) * LINE_CELLS < 1 << 20);
+
 // Of a column's 128 bytes, each warp gives 32: sixteen channels of one pixel.
 struct StemWarp {
   int warp, lane;
@@ -90,24 +96,26 @@ struct StemWarp {
 
   __device__ int channel() const { return 16 * warp % Stem::COLUMNS + lane / 4; }
   __device__ Pixel pixel(Pixel corner, u32 column) const {
-    return {corner.x + (int)(column % ROW_CELLS) * ABREAST + 16 * warp / Stem::COLUMNS,
-            corner.y + (int)(column / ROW_CELLS), corner.image};
+    return {corner.x + (int)line_of(column) * ABREAST + 16 * warp / Stem::COLUMNS,
+            corner.y + (int)(column - line_of(column) * LINE_CELLS), corner.image};
   }
-  __device__ u32 address(u32 patch, int column, int half) const {
-    return swizzled<PATCH_SPAN>(patch + 128 * column + 32 * warp + 16 * half);
+  __device__ u32 address(u32 patch, u32 column, int half) const {
+    const u32 line = line_of(column), row = column - line * LINE_CELLS;
+    const u32 offset = row < PATCH_ROWS && column < USED_COLUMNS ? row * (PITCH * SPAN) + 128 * line
+                                                                 : WASTE_AT + column % 16 * 128;
+    return swizzled<PATCH_SPAN>(patch + 32 * warp + 16 * half + offset);
   }
 
   // STEM_TURN columns.
   __device__ void compute(const Params &p, Pixel corner, u32 patch, int first) const {
-    const u64 cells = plain_operand(patch + CELLS_AT + 16 * first) + (1 << 16);
+    const u64 cells = plain_operand(patch + CELLS_AT + 16 * first) + (LINE_CELLS << 16);
     float sums[STEM_TURN / 2];
     mma_fence();
 #pragma unroll
     for (int step = 0; step < STEM_STEPS; step++)
       mma<Stem::Operand>(sums, weights.words[step],
-                         cells +
-                             row_of_cells(step / ROW_STEPS / CELL_PLANES, step / ROW_STEPS % CELL_PLANES) +
-                             step % ROW_STEPS * 2,
+                         cells + cell_at(step / ROW_STEPS / CELL_PLANES, step % ROW_STEPS * 2,
+                                         step / ROW_STEPS % CELL_PLANES),
                          step > 0);
     mma_commit();
     mma_wait<0>();
@@ -129,8 +137,8 @@ struct StemWarp {
         }
         words[e] = word_of<Stem::Result>(values);
       }
-      store_matrices_transposed(
-          address(patch, lane / 16 * 8 + lane % 8, lane / 8 % 2) + 128 * (first + 16 * j), words);
+      store_matrices_transposed(address(patch, first + 16 * j + lane / 16 * 8 + lane % 8, lane / 8 % 2),
+                                words);
     }
   }
 
@@ -141,7 +149,7 @@ struct StemWarp {
       return;
     sync_warp();
 #pragma unroll 1
-    for (int column = lane; column < PATCH_ROWS * ROW_CELLS; column += 32) {
+    for (int column = lane; column < USED_COLUMNS; column += 32) {
       const Pixel at = pixel(corner, column);
       if ((u32)at.x >= (u32)Stem::width(p) || (u32)at.y >= (u32)Stem::height(p))
         in_shared<uint4>(address(patch, column, 0)) = in_shared<uint4>(address(patch, column, 1)) =

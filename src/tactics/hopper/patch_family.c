@@ -43,58 +43,75 @@ static int patch_size(const Choice *c, int direction) {
 
 /* ---- A patch that a stem computes, as kernels/hopper/patch_stem.cuh lays it out ---- */
 
-static int row_cells(const Choice *c) {
-  return (int)ceil_div(patch_size(c, X), c->with.stem->stack) + c->with.stem->reach - 1;
+static int cell_lines(const Choice *c) { return (int)ceil_div(patch_size(c, X), c->with.stem->stack); }
+
+/* How many cells further down the last tap lies. */
+static int cells_below(const Stem *stem) {
+  return product_reach(stem->product.inputs, Y) / stem->product.inputs->stride[Y];
 }
 
+/* Odd, so that a row of cells is stored to different banks. */
+static int line_cells(const Choice *c) { return (patch_size(c, Y) + cells_below(c->with.stem)) | 1; }
+
 static int stem_columns(const Choice *c) {
-  return (int)round_up((int64_t)patch_size(c, Y) * row_cells(c), 16);
+  return (int)round_up((cell_lines(c) - 1) * line_cells(c) + patch_size(c, Y), 16);
 }
 
 static int registers(const Choice *c) { return 512 / (int)ceil_div(threads(c), 128) / 8 * 8; }
 
-/* The columns of a product whose sums fit beside the stem's weights. */
+/* The columns of a product whose sums fit beside the stem's weights. Open sizes take registers too. */
 static int most_columns(const Choice *c) {
-  return (int)min_of((registers(c) - 4 * c->with.stem->steps - 36) / 8 * 16, 256);
+  const int others =
+      c->with.pool && !dim_is_constant(dim_mul(c->product->size[X], c->product->size[Y])) ? 52 : 36;
+  return (int)min_of((registers(c) - 4 * c->with.stem->steps - others) / 8 * 16, 256);
 }
 
 /* The columns of one product. Given as many as the strip's, the assembler holds both sets of sums at once. */
 static int stem_turn(const Choice *c) {
-  const int64_t count = ceil_div(stem_columns(c), most_columns(c));
+  const int most = most_columns(c) * 7 / 8 / 16 * 16; /* addresses take the rest */
+  const int64_t count = ceil_div(stem_columns(c), most);
   const int columns = (int)round_up(ceil_div(stem_columns(c), count), 16);
   return columns != strip_pixels(c) ? columns : columns + (columns < most_columns(c) ? 16 : -16);
 }
 
 static int sheet_cells(const Choice *c) {
+  return (int)round_up(stem_columns(c), stem_turn(c)) + (c->with.stem->reach - 1) * line_cells(c) +
+         cells_below(c->with.stem);
+}
+
+/* What follows the pixels: room for 16 wasted columns, and the cells. */
+static int stem_bytes(const Choice *c) {
+  const Stem *stem = c->with.stem;
+  return 16 * 128 + 16 * stem->product.inputs->stride[Y] * stem->planes * sheet_cells(c);
+}
+
+static int input_pitch(const Choice *c) {
+  return (cell_lines(c) + c->with.stem->reach - 1) * stem_cell_pixels(c->with.stem);
+}
+
+/* The pixels of a strip's input that each lane of the converting warp holds. */
+static int held_pixels(const Choice *c) {
   const ProductInput *input = c->with.stem->product.inputs;
-  return (int)round_up(stem_columns(c), stem_turn(c)) +
-         product_reach(input, Y) / input->stride[Y] * row_cells(c) + c->with.stem->reach;
-}
-
-static int computed_bytes(const Choice *c) {
-  const Stem *stem = c->with.stem;
-  return 128 * stem_columns(c) + 16 * stem->product.inputs->stride[Y] * stem->planes * sheet_cells(c);
-}
-
-/* A warp that converts holds all of a strip's input. */
-static bool stem_fits_registers(const Choice *c) {
-  const Stem *stem = c->with.stem;
-  const ProductInput *input = stem->product.inputs;
   const int64_t rows = (patch_size(c, Y) - 1) * input->stride[Y] + input->taps[Y];
-  const int64_t pitch = (int64_t)row_cells(c) * stem_cell_pixels(stem);
-  const int64_t converting = ceil_div(rows * pitch, 32) * max_of(input->channels, 2) + pitch + 24;
+  return (int)ceil_div(rows * input_pitch(c), 32);
+}
+
+static bool stem_fits_registers(const Choice *c) {
+  const int64_t converting =
+      held_pixels(c) * max_of(c->with.stem->product.inputs->channels, 2) + input_pitch(c) + 30;
   return converting <= registers(c) && max_of(strip_pixels(c), 32) <= most_columns(c);
 }
 
 /* ---- Any patch ---- */
 
 static int patch_pitch(const Choice *c) {
-  return c->with.stem ? row_cells(c) * c->with.stem->stack : patch_size(c, X);
+  const int stride = c->product->inputs->stride[X];
+  return c->with.stem ? (cell_lines(c) * c->with.stem->stack / stride | 1) * stride : patch_size(c, X);
 }
 
 static int patch_bytes(const Choice *c) {
-  return (int)round_up(
-      c->with.stem ? computed_bytes(c) : patch_pitch(c) * patch_size(c, Y) * c->product->span, 1024);
+  const int64_t pixels = round_up((int64_t)patch_pitch(c) * patch_size(c, Y) * c->product->span, 128);
+  return (int)round_up(pixels + (c->with.stem ? stem_bytes(c) : 0), 1024);
 }
 
 static int weights_bytes(const Choice *c) { return 64 * c->column_groups * c->product->span; }
@@ -137,11 +154,11 @@ static bool share_out_memory(Choice *c, const DeviceInfo *device) {
   return false;
 }
 
-/* Counted, not fitted: its products, two clocks of shared memory for each column, and an epilogue. */
+/* Counted, not fitted: its products, the clocks that each column takes to store, and an epilogue. */
 static double stem_seconds(const Choice *c, const Site *site, double together) {
   const double columns = stem_columns(c);
   return c->strip_groups * columns *
-             (multiplying_seconds(site, 2048.0 * c->with.stem->steps) + 2 / site->device->hertz) +
+             (multiplying_seconds(site, 2048.0 * c->with.stem->steps) + 1.5 / site->device->hertz) +
          (0.38e-6 + columns * 2e-9) / together;
 }
 
@@ -159,9 +176,10 @@ static double estimate(const Choice *c, const Site *site) {
       c->with.tail ? 0.2e-6 + c->parts * c->height * 8e-9 * (double)ceil_div(c->with.tail->columns, 8) : 0;
   const double finishing =
       0.38e-6 + c->parts * pixels * (c->product->result_is_matrix ? 1.5e-9 : 8e-9) + tail;
+  const double converting = c->with.stem ? 1.2e-6 + held_pixels(c) * 30e-9 : 0; /* one trip to memory */
   const double busy =
       c->with.stem ? multiplying + stem_seconds(c, site, together) : fmax(multiplying, fetching);
-  return kernel_seconds(site, unit_count(c), in_turn * (busy + finishing / together));
+  return kernel_seconds(site, unit_count(c), in_turn * fmax(busy + finishing / together, converting));
 }
 
 /* Once the card is at its power limit, kept weights and two patches are 4% faster than the higher strips that
@@ -342,8 +360,10 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                                .own_patches = c->with.stem,
                                .unstored = site_keeps(site, tactic->unit_count, product->stored)});
   if (c->with.stem) {
-    const Setting cells[] = {
-        {"STEM_STEPS", c->with.stem->steps}, {"STEM_TURN", stem_turn(c)}, {"SHEET_CELLS", sheet_cells(c)}};
+    const Setting cells[] = {{"STEM_STEPS", c->with.stem->steps},
+                             {"STEM_TURN", stem_turn(c)},
+                             {"LINE_CELLS", line_cells(c)},
+                             {"SHEET_CELLS", sheet_cells(c)}};
     launch_settings(launch, cells, COUNT_OF(cells));
     stem_describe(launch, site, tactic->unit_count, c->with.stem, "Stem");
   }
