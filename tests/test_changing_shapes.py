@@ -127,6 +127,24 @@ def test_a_captured_run_keeps_its_shape(gpu):
             np.testing.assert_array_equal(card.download(target, right.shape, right.dtype), right)
 
 
+def test_a_capture_at_another_shape_leaves_the_graph_right(gpu):
+    engine = build(encoder(2), gpu, (1, 65, 64), (2, 80, 64), precision="fp16")
+    context, feeds = engine.context(), feeds_of((1, 80, 64))
+    right = engine.context().run(feeds)["output"]
+    with Card() as card:
+        source, target = card.upload(feeds["input"]), card.allocate(right.nbytes)
+        context.run(feeds)
+        bind(context, "input", source, feeds["input"].nbytes)
+        bind(context, "output", target, right.nbytes)
+        context.enqueue(card.stream.value)
+        context.set_shape("input", (1, 66, 64))
+        card.capture(context.enqueue)
+        context.set_shape("input", (1, 80, 64))
+        card.cuMemsetD8Async(target, 0, c_size_t(right.nbytes), card.stream)
+        context.enqueue(card.stream.value)
+        np.testing.assert_array_equal(card.download(target, right.shape, right.dtype), right)
+
+
 def test_convolutions_follow_their_batch(gpu):
     g = small_resnet(size=16, width=16, blocks=(4,))
     engine = build(g, gpu, (5, 3, 16, 16), (8, 3, 16, 16), precision="fp16")

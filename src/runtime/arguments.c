@@ -61,17 +61,22 @@ static void encode_map(const Gpu *gpu, const TensorMapRecipe *recipe, DimValues 
   if (gpu->driver_version <= 13010 && span < 128 << 10) map->opaque[1] &= ~((cuuint64_t)1 << 21);
 }
 
-bool argument_is_open(const Argument *argument) {
-  if (argument->kind == ARGUMENT_POSTED) return false;
-  if (!argument_has_address(argument)) return !dim_is_constant(argument->number);
-  bool open = !dim_is_constant(argument->address.offset);
+static void add_if_open(ArgumentSizes *sizes, Dim size) {
+  if (!dim_is_constant(size)) sizes->items[sizes->count++] = size;
+}
+
+ArgumentSizes argument_open_sizes(const Argument *argument) {
+  ArgumentSizes sizes = {0};
+  if (argument->kind == ARGUMENT_POSTED) return sizes;
+  add_if_open(&sizes, argument_has_address(argument) ? argument->address.offset : argument->number);
   const TensorMapRecipe *map = argument->map;
   for (int axis = 0; argument->kind == ARGUMENT_TENSOR_MAP && axis < map->rank; axis++) {
-    open |= !dim_is_constant(map->sizes[axis]) || (axis && !dim_is_constant(map->strides[axis]));
+    add_if_open(&sizes, map->sizes[axis]);
+    if (axis) add_if_open(&sizes, map->strides[axis]);
     if (map->im2col && axis < map->rank - 2)
-      open |= !dim_is_constant(map->lower[axis]) || !dim_is_constant(map->upper[axis]);
+      add_if_open(&sizes, map->lower[axis]), add_if_open(&sizes, map->upper[axis]);
   }
-  return open;
+  return sizes;
 }
 
 bool argument_set(const Argument *argument, const void *value, char *parameters) {

@@ -4,8 +4,13 @@
 #include "cuda/driver.h"
 #include "plan/plan.h"
 
-/* Whether it depends on any size. */
-bool argument_is_open(const Argument *argument);
+typedef struct ArgumentSizes {
+  int count;
+  Dim items[4 * TENSOR_MAP_RANK];
+} ArgumentSizes;
+
+/* The open sizes that its bytes follow. */
+ArgumentSizes argument_open_sizes(const Argument *argument);
 
 /* Writes the argument at its position. Returns whether that changed any byte. */
 bool argument_encode(const Gpu *gpu, const Argument *argument, DimValues *sizes, const CUdeviceptr *buffers,

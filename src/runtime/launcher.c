@@ -5,6 +5,7 @@
 #include "base/table.h"
 #include "runtime/arguments.h"
 #include "runtime/board.h"
+#include "runtime/watch.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -37,6 +38,7 @@ typedef struct Call {
   char *parameters;
   Field *fields;  /* for each argument */
   uint64_t epoch; /* of the sizes it was prepared for; 0 if none */
+  Watched watched;
   CUgraphNode node;
   bool outdated; /* the node holds other parameters */
 } Call;
@@ -63,6 +65,8 @@ struct Launcher {
   int64_t *readback; /* pinned; NULL in a list of launches */
 
   CUgraphExec graph;
+  Watch *watch;    /* in a list of launches */
+  Watched changes; /* since the graph was last current */
   bool graph_is_current;
   bool captures;  /* the list calls a library */
   Arena *capture; /* owns the graph, if so */
@@ -96,7 +100,7 @@ static Call *create_calls(Arena *arena, const Steps *steps, const Board *board, 
         argument_set(argument, &(CUdeviceptr){board_address(board, argument->number)}, call->parameters);
       call->fields[argument - step->arguments.items] =
           (Field){.buffer = argument_has_address(argument) ? argument->address.buffer : -1,
-                  .open = argument_is_open(argument),
+                  .open = argument_open_sizes(argument).count > 0,
                   .maps = argument->kind == ARGUMENT_TENSOR_MAP ? join_maps(maps, argument) : NULL};
     }
     for (int i = 0; i < step_body_count(step); i++)
@@ -141,6 +145,9 @@ Launcher *launcher_create(Arena *arena, const Gpu *gpu, const DimPool *dims, con
   if (!steps_only_launch(steps)) {
     launcher->readback = gpu_alloc_pinned(arena, gpu, sizeof *launcher->readback);
     assign_checks(launcher);
+  } else if (!launcher->captures) {
+    launcher->watch = watch_create(arena);
+    EACH(step, *steps) launcher->calls[step - steps->items].watched = watch_step(launcher->watch, step);
   }
   return launcher;
 }
@@ -255,7 +262,7 @@ static void build_graph(Launcher *launcher) {
 static bool update_graph(Launcher *launcher) {
   Call *const end = launcher->calls + launcher->steps->count;
   for (Call *call = launcher->calls; call < end; call++) {
-    prepare_call(launcher, call);
+    if (!launcher->graph || watched_overlap(call->watched, launcher->changes)) prepare_call(launcher, call);
     if (call->empty) return false;
   }
   if (!launcher->graph) build_graph(launcher);
@@ -265,6 +272,7 @@ static bool update_graph(Launcher *launcher) {
     CU(cuGraphExecKernelNodeSetParams(launcher->graph, call->node, &parameters));
     call->outdated = false;
   }
+  launcher->changes = (Watched){0};
   return true;
 }
 
@@ -404,6 +412,8 @@ void launcher_run(Launcher *launcher, DimValues *sizes, const CUdeviceptr *buffe
   if (changed) launcher->graph_is_current = false;
   for (int id = 0; !launcher->graph_is_current && id < dim_symbol_count(launcher->dims); id++)
     note_symbol(launcher, id, dim_evaluate(sizes, dim_symbol_at(launcher->dims, id)->dim));
+  if (launcher->watch && !launcher->graph_is_current)
+    watch_poll(launcher->watch, sizes, buffers, &launcher->changes);
 
   CUstreamCaptureStatus capture;
   CU(cuStreamIsCapturing(stream, &capture));
