@@ -22,7 +22,7 @@ enum { CHUNK_BYTES = 0 }; /* every allocation gets its own red zones */
 enum { CHUNK_BYTES = 32 << 10 };
 #endif
 enum { FIRST_CHUNK_BYTES = 4 << 10, WIDE_ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
-enum { CROWD_OF_CHUNKS = 512, WORTH_OVERFLOW = 4 << 20 };
+enum { FEW_CHUNKS = 8, CROWD_OF_CHUNKS = 512, WORTH_OVERFLOW = 16 << 20 };
 
 typedef struct Chunk {
   struct Chunk *next;
@@ -34,9 +34,14 @@ typedef struct Deferred {
   void *handle;
 } Deferred;
 
+/* What is left of a chunk that allocations share. */
+typedef struct Room {
+  char *free, *end;
+} Room;
+
 struct Arena {
   Chunk *chunks;
-  char *free, *end;
+  Room records, arrays; /* apart once there are many, so that a walk over records touches few pages */
   Deferred *deferred;
   Deferred *in_parent; /* disarmed when this arena dies first */
   size_t bytes;
@@ -77,16 +82,18 @@ static char *add_chunk(Arena *arena, size_t bytes) {
 
 static void *try_alloc(Arena *arena, size_t bytes) {
   if (bytes + 1 > CHUNK_BYTES / 4) return add_chunk(arena, bytes);
-  char *at = arena->free ? aligned(arena->free, bytes >= 256 ? WIDE_ALIGNMENT : 16) : NULL;
-  if (!at || at + bytes > arena->end) {
+  const bool is_array = bytes >= 256;
+  Room *room = is_array && arena->shared_chunks > FEW_CHUNKS ? &arena->arrays : &arena->records;
+  char *at = room->free ? aligned(room->free, is_array ? WIDE_ALIGNMENT : 16) : NULL;
+  if (!at || at + bytes > room->end) {
     /* Most arenas stay small, and a graph can have one for each node. */
-    const size_t size = arena->free || bytes > FIRST_CHUNK_BYTES ? CHUNK_BYTES : FIRST_CHUNK_BYTES;
+    const size_t size = room->free || bytes > FIRST_CHUNK_BYTES ? CHUNK_BYTES : FIRST_CHUNK_BYTES;
     arena->crowded |= ++arena->shared_chunks > CROWD_OF_CHUNKS;
     at = add_chunk(arena, size);
     if (!at) return NULL;
-    arena->end = at + size;
+    room->end = at + size;
   }
-  arena->free = at + bytes;
+  room->free = at + bytes;
   return at;
 }
 

@@ -2,6 +2,7 @@
 #include "ir/graph.h"
 
 #include "base/integer.h"
+#include "ir/prefetch.h"
 
 #include <string.h>
 
@@ -146,6 +147,7 @@ static void rewrite_nodes(Graph *graph, Rewriter visit, void *state) {
   COPY_ITEMS(scratch, nodes);
   graph->nodes.count = 0;
   EACH(each, nodes) {
+    nodes_prefetch(&nodes, (int)(each - nodes.items), 1);
     Node *node = *each;
     EACH(input, node->inputs)
       if ((*input)->replacement) *input = latest(*input);

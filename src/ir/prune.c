@@ -1,5 +1,6 @@
 /* Drops the nodes that nothing needs, and links values to their users. */
 #include "ir/graph.h"
+#include "ir/prefetch.h"
 
 typedef struct Needs {
   Arena *arena;
@@ -91,6 +92,7 @@ static void prune(Needs *needs, Graph *graph) {
   COPY_ITEMS(needs->arena, before);
   EACH(port, graph->outputs) need_value(needs, port->value);
   for (int i = graph->nodes.count - 1; i >= 0; i--) {
+    nodes_prefetch(&before, i, -1);
     Node *node = graph->nodes.items[i];
     if (!node_is_needed(needs, node)) {
       graph->nodes.items[i] = NULL;
@@ -104,6 +106,7 @@ static void prune(Needs *needs, Graph *graph) {
 
   int kept = 0;
   EACH(each, graph->nodes) {
+    nodes_prefetch(&graph->nodes, (int)(each - graph->nodes.items), 1);
     Node *node = *each;
     if (!node) continue;
     if (node->position != kept) node->position = kept;
@@ -113,6 +116,7 @@ static void prune(Needs *needs, Graph *graph) {
   graph->nodes.count = kept;
   EACH(port, graph->inputs) end_links(needs, port->value);
   EACH(node, before) {
+    nodes_prefetch(&before, (int)(node - before.items), 1);
     EACH(value, (*node)->inputs) end_links(needs, *value);
     EACH(value, (*node)->outputs) end_links(needs, *value);
   }
