@@ -97,6 +97,9 @@ void *paged_alloc(Arena *arena, size_t bytes, size_t least_file) {
   void *block = from_old_file(arena, (size_t)room);
   if (block) return block;
   Mapping *mapping = new_mapping(arena, (size_t)max_of(room, (int64_t)least_file), (size_t)room);
-  errno = map_temporary(mapping);
+  const int error = map_temporary(mapping);
+  /* Small blocks, as of a graph, are walked together and often, so they should come back in few faults. */
+  if (!error && mapping->size > mapping->used) madvise(mapping->start, mapping->size, MADV_HUGEPAGE);
+  errno = error;
   return mapping->start;
 }
