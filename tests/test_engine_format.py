@@ -45,7 +45,11 @@ def test_a_plan_of_library_calls(gpu, libraries):
 
 @pytest.mark.parametrize(
     ("name", "target", "steps"),
-    [("control", "compute_80", {"launch", "if", "loop", "read_size"}), ("hopper", "sm_90", {"launch"})],
+    [
+        ("control", "compute_80", {"launch", "if", "loop", "read_size"}),
+        ("hopper", "sm_90", {"launch"}),
+        ("posted", "compute_80", {"launch"}),
+    ],
 )
 def test_plans_of_real_kernels(gpu, real_gpu, monkeypatch, caplog, name, target, steps):
     """A card that they suit runs them as they are. The emulator cannot, and builds from the model in them."""

@@ -1,4 +1,4 @@
-// A convolution of stride 1 that fetches each pixel once, not once for each tap.
+// A convolution that fetches each pixel once, not once for each tap.
 //
 // A strip is 8 by HEIGHT pixels of the result. Its patch of the input lies in shared memory, and a tap is the
 // same patch with the operand moved by whole pixels. The weights of 64 result channels are the left operand,
@@ -8,8 +8,8 @@
 // Fewer channels than 64 are STACKed: the left operand holds the filter for several rows of the result, each
 // copy a tap lower, and the right one skips as many rows of the patch.
 //
-// A patch that a stem computes (patch_stem.cuh) also serves a stride of 2: a row of the right operand is then
-// two pixels long, and a tap reads one of them.
+// A fetched patch serves a stride of 1. One that a stem computes (patch_stem.cuh) also serves a stride of 2:
+// a row of the right operand is then two pixels long, and a tap reads one of them.
 #include "hopper/feed.cuh"
 #include "hopper/finish.cuh"
 

@@ -18,6 +18,7 @@ constexpr int USED_COLUMNS = (CELL_LINES - 1) * LINE_CELLS + PATCH_ROWS,
               STEM_COLUMNS = (USED_COLUMNS + 15) / 16 * 16;
 constexpr int WASTE_AT = (PATCH_ROWS * PITCH * SPAN + 127) / 128 * 128, CELLS_AT = WASTE_AT + 16 * 128;
 constexpr int LAST_TURN = (STEM_COLUMNS - 1) % STEM_TURN + 1; // the columns that are left for it
+static_assert(CELLS_AT + 16 * StemFilter::STRIDE_Y * CELL_PLANES * SHEET_CELLS <= PATCH_BYTES);
 
 FN int cell_at(int row, int line, int plane) {
   return (row % StemFilter::STRIDE_Y * CELL_PLANES + plane) * SHEET_CELLS + line * LINE_CELLS +

@@ -11,7 +11,7 @@ export PYTHON=${PYTHON:-.venv/bin/python} SANITIZER=${SANITIZER:-compute-sanitiz
 lists=(
   'test_emulator_resnet.*saved_and_loaded' test_general_kernels
   'test_hopper_kernels.*\['{fp16,bf16,tf32,fp32,int8,fp8}-
-  'test_hopper_kernels.*-'{patches,stem,bottleneck,two_classes} 'test_hopper_kernels.*with stem'
+  'test_hopper_kernels.*-'{patches,stem,bottleneck,two_classes} 'test_hopper_kernels.*-stem_in_'{patch,strided}
   'test_ampere_kernels.*_'{product\\[,attention,batched}
   test_skinny test_depthwise 'test_depthwise.*\[gated|test_a_shuffled_half'
   'test_attention\.py::test_(spellings|tactics)' test_attention_norms

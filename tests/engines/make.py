@@ -60,8 +60,16 @@ def products():
     return g
 
 
+def sequences():
+    """Its kernels read their sizes from the board."""
+    g = Graph()
+    x = g.MatMul(g.input("x", ["batch", "tokens", 8]), g.weight(8, 8))
+    g.output(g.Softmax(x, axis=2), "y")
+    return g
+
+
 def make(name, g, libraries, *flags):
-    feeds = g.feeds(batch=3)
+    feeds = g.feeds(batch=3, tokens=11)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "libnvrtc.so.13").write_text("the loader gives up at a file that is no library")
         model = g.save(Path(folder, "model.onnx"))
@@ -81,3 +89,5 @@ if __name__ == "__main__":
     make("hopper", convolutions(), nvrtc_12, "--target=sm_90", "--portable", *flags, *BATCHES)
     flags = ["--tactic-sources=cublas", "--search=heuristic", "--max-shapes=x:4x16", "--min-shapes=x:1x16"]
     make("library", products(), stand_ins, "--target=compute_75", *flags)
+    flags = ["--portable", "--min-shapes=x:3x11x8", "--max-shapes=x:4x16x8"]
+    make("posted", sequences(), nvrtc_12, "--target=compute_80", *flags)
