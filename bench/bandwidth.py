@@ -68,15 +68,13 @@ def main() -> None:
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     print("| Case | FP32, GB/s | FP16, GB/s |\n|---|---|---|")
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(4) as pool:  # all is built first, so that nothing disturbs a timing
         jobs = {
             name: [pool.submit(prepare, name, each) for each in ELEMENTS] for name in arguments.cases or CASES
         }
-        for name in list(jobs):
-            rates = [bytes_per_second(name, *job.result()) / 1e9 for job in jobs.pop(name)]
-            print(
-                "|", name, *(f"| {rate:.0f} ({rate / arguments.peak:.0%})" for rate in rates), "|", flush=True
-            )
+    for name in list(jobs):
+        rates = [bytes_per_second(name, *job.result()) / 1e9 for job in jobs.pop(name)]
+        print("|", name, *(f"| {rate:.0f} ({rate / arguments.peak:.0%})" for rate in rates), "|", flush=True)
 
 
 if __name__ == "__main__":
