@@ -130,7 +130,7 @@ TOO_SMALL_TO_GUESS = {
         ["grouped", "one_row", "wide_groups", "multiplied_channels", "long_groups"], "mma 64x64*resident"
     ),
     **dict.fromkeys(["shuffled", "few_channels"], "mma 32x16*"),
-    "stem_patches": "mma_stem*",
+    **dict.fromkeys(["stem_patches", "stem_before_a_head"], "mma_stem*"),
 }
 
 
@@ -272,7 +272,8 @@ def test_attention_in_bf16(build):
 def test_attention_of_open_length(build):
     g = graph(attention.pytorch(-np.inf, batch=2, tokens="tokens"))
     shapes = {"x": ([2, 65, 32], [2, 100, 32], [2, 128, 32]), "mask": ([2, 65], [2, 100], [2, 128])}
-    engine = build(g, 86, "mma_attention 64x64*", search="heuristic", shapes=shapes)
+    # Two tiles of keys in each bucket: 48 up to 96 tokens, and 64 beyond.
+    engine = build(g, 86, "mma_attention 64x[46][48]*", search="heuristic", shapes=shapes)
     for tokens in (65, 128):
         attention.compare(g, engine, tokens=tokens)
 
