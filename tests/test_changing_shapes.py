@@ -109,7 +109,9 @@ def test_a_new_length_updates_only_attention(driver, gpu):  # noqa: F811
     assert calls_in(driver, run, b"cuGraphExecKernelNodeSetParams") == [6]
 
 
-def test_a_captured_run_keeps_its_shape(gpu):
+@pytest.fixture
+def running(gpu):
+    """A context that has run 80 tokens on a card's buffers, and a check that a call repeats that result."""
     engine = build(encoder(2), gpu, (1, 65, 64), (2, 80, 64), precision="fp16")
     context, feeds = engine.context(), feeds_of((1, 80, 64))
     right = engine.context().run(feeds)["output"]
@@ -119,30 +121,29 @@ def test_a_captured_run_keeps_its_shape(gpu):
         bind(context, "input", source, feeds["input"].nbytes)
         bind(context, "output", target, right.nbytes)
         context.enqueue(card.stream.value)
-        instance = card.capture(context.enqueue)
-        for _ in range(2):
-            check(engine, context, (1, 66, 64))
+
+        def check_result_of(launch, *arguments):
             card.cuMemsetD8Async(target, 0, c_size_t(right.nbytes), card.stream)
-            card.cuGraphLaunch(instance, card.stream)
+            launch(*arguments)
             np.testing.assert_array_equal(card.download(target, right.shape, right.dtype), right)
 
+        yield engine, context, card, check_result_of
 
-def test_a_capture_at_another_shape_leaves_the_graph_right(gpu):
-    engine = build(encoder(2), gpu, (1, 65, 64), (2, 80, 64), precision="fp16")
-    context, feeds = engine.context(), feeds_of((1, 80, 64))
-    right = engine.context().run(feeds)["output"]
-    with Card() as card:
-        source, target = card.upload(feeds["input"]), card.allocate(right.nbytes)
-        context.run(feeds)
-        bind(context, "input", source, feeds["input"].nbytes)
-        bind(context, "output", target, right.nbytes)
-        context.enqueue(card.stream.value)
-        context.set_shape("input", (1, 66, 64))
-        card.capture(context.enqueue)
-        context.set_shape("input", (1, 80, 64))
-        card.cuMemsetD8Async(target, 0, c_size_t(right.nbytes), card.stream)
-        context.enqueue(card.stream.value)
-        np.testing.assert_array_equal(card.download(target, right.shape, right.dtype), right)
+
+def test_a_captured_run_keeps_its_shape(running):
+    engine, context, card, check_result_of = running
+    instance = card.capture(context.enqueue)
+    for _ in range(2):
+        check(engine, context, (1, 66, 64))
+        check_result_of(card.cuGraphLaunch, instance, card.stream)
+
+
+def test_a_capture_at_another_shape_leaves_the_graph_right(running):
+    _, context, card, check_result_of = running
+    context.set_shape("input", (1, 66, 64))
+    card.capture(context.enqueue)
+    context.set_shape("input", (1, 80, 64))
+    check_result_of(context.enqueue, card.stream.value)
 
 
 def test_convolutions_follow_their_batch(gpu):
