@@ -38,6 +38,29 @@ def test_fp32_products(gpu, family):
     assert (np.abs(actual[alone & finite] - expected[alone & finite]) <= bound[alone & finite]).all()
 
 
+def product_by(gpu, left, right):
+    g = Graph()
+    g.output(g.MatMul(g.input("x", left.shape), right), "y")
+    engine = tensorkiln.build(g.bytes(), device=gpu, search="heuristic", tactic_filter="wgmma *")
+    assert [step["tactic"].split()[0] for step in engine.describe()["buckets"][0]["steps"]] == ["wgmma"]
+    return engine.run({"x": left})["y"]
+
+
+def test_fp32_products_do_not_shrink(gpu, real_gpu):
+    """The emulator rounds to nearest, so it shows what is added against a card's rounding towards zero."""
+    rng = np.random.default_rng(0)
+    left, right = np.maximum(rng.standard_normal((256, 256), np.float32), 0), rng.standard_normal((256, 128))
+    exact = left.astype(np.float64) @ right.astype(np.float32)
+    growth = ((product_by(gpu, left, right.astype(np.float32)) - exact) * exact).sum() / (exact**2).sum()
+    assert growth == pytest.approx(0 if real_gpu else 8e-8, abs=2e-8)
+
+
+def test_fp32_products_of_whole_numbers_are_exact(gpu):
+    rng = np.random.default_rng(0)
+    left, right = rng.integers(-2, 3, (256, 64)), rng.integers(-20_000, 20_000, (64, 128))
+    np.testing.assert_array_equal(product_by(gpu, np.float32(left), np.float32(right)), left @ right)
+
+
 @pytest.mark.parametrize(("op", "number"), [("Div", 0), ("Mul", np.inf)])
 def test_an_infinite_factor_after_a_byte_product(op, number):
     g = Graph()

@@ -95,18 +95,26 @@ static void pack_row(char *packed, const Product *product, const ProductInput *i
     }
 }
 
+/* Tensor cores round a step's sums towards zero, and the loss would add up from layer to layer. So a weight's
+ * low part makes up for its mean, unless the weight has so few bits that its sums may be exact. */
+static float against_shrinking(float high, uint32_t whole) {
+  const float MEAN_LOSS = 8e-8f; /* of wgmma; mma.sync loses about twice as much */
+  return whole % 16 ? MEAN_LOSS * high : 0;
+}
+
 /* Takes the nearest TF32 number from each weight, and leaves the rest. A `high` part is always finite, as in
  * kernels/product/words.cuh. */
 static void take_tf32(float *parts, float *weights, int64_t count, bool high) {
   for (int64_t k = 0; k < count; k++) {
-    uint32_t bits;
-    memcpy(&bits, &weights[k], sizeof bits);
+    uint32_t whole;
+    memcpy(&whole, &weights[k], sizeof whole);
+    uint32_t bits = whole;
     if ((bits & 0x7FFFFFFF) < 0x7F7FF000)
       bits = (bits + 0x1000) & 0xFFFFE000;
     else if (high)
       bits = (bits & 0x80000000) | 0x7F7FE000;
     memcpy(&parts[k], &bits, sizeof bits);
-    weights[k] -= parts[k];
+    weights[k] = weights[k] - parts[k] + against_shrinking(parts[k], whole);
   }
 }
 
