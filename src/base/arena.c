@@ -22,7 +22,7 @@ enum { CHUNK_BYTES = 0 }; /* every allocation gets its own red zones */
 enum { CHUNK_BYTES = 32 << 10 };
 #endif
 enum { FIRST_CHUNK_BYTES = 4 << 10, WIDE_ALIGNMENT = 64, HUGE_PAGE = 2 << 20 };
-enum { FEW_CHUNKS = 8, CROWD_OF_CHUNKS = 512, WORTH_OVERFLOW = 16 << 20 };
+enum { FEW_CHUNKS = 8, CROWD_OF_CHUNKS = 512, WORTH_OVERFLOW = 2 << 20 };
 
 typedef struct Chunk {
   struct Chunk *next;
@@ -189,9 +189,14 @@ static int format_plainly(char *to, size_t room, const char *format, va_list arg
 void text_format_list(Text *text, const char *format, va_list arguments) {
   va_list again;
   va_copy(again, arguments);
-  size_t bytes = (size_t)max_of(format_plainly(NULL, 0, format, again), 0);
+  char usual[512];
+  const size_t bytes = (size_t)max_of(format_plainly(usual, sizeof usual, format, again), 0);
   va_end(again);
-  format_plainly(text_extend(text, bytes), bytes + 1, format, arguments);
+  char *to = text_extend(text, bytes);
+  if (bytes < sizeof usual)
+    memcpy(to, usual, bytes);
+  else
+    format_plainly(to, bytes + 1, format, arguments);
 }
 
 void text_format(Text *text, const char *format, ...) {
