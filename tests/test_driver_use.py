@@ -52,6 +52,21 @@ def test_a_run_costs_only_what_changed(driver, engine):
         assert calls_in(driver, enqueue, *names) == [5 + len(Bindings.NAMES), 1, 1]
 
 
+def test_calibrating_and_checking_make_no_graph(driver, gpu):
+    """The driver's memory for a huge one would break the build's limit."""
+    g = Graph()
+    g.output(g.MatMul(g.input("x", [64, 64]), g.rng.standard_normal((64, 64), np.float32)))
+    options = {"precision": "int8", "samples": [g.feeds()], "search": "heuristic", "no_cache": True}
+    graphs, launches = calls_in(
+        driver,
+        lambda: tensorkiln.build(g.bytes(), device=gpu, **options),
+        b"cuGraphCreate",
+        b"cuLaunchKernelEx",
+    )
+    assert graphs == 0
+    assert launches >= 4  # the model in FP32, its histogram, and the finished engine
+
+
 def test_shapes_that_were_seen_allocate_nothing(driver, engine):
     context = engine.context()
 

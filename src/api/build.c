@@ -127,10 +127,12 @@ static Bytes cpu_file(Build *build) {
 
 static Hash engine_key(Build *build, Hash source, const Gpu *gpu) {
   const Hash compiler = compiler_identity(gpu);
-  Codec *codec = codec_writer(build->arena);
-  codec_ranges(codec, build->arena, &build->ranges);
+  Arena *scratch = arena_create(build->arena);
+  Codec *codec = codec_writer(scratch);
+  codec_ranges(codec, scratch, &build->ranges);
   codec_search(codec, &build->stored);
   Hash key = hash_bytes(codec_hash(codec), &compiler, sizeof compiler);
+  arena_destroy(scratch);
   key = hash_string(hash_bytes(key, &source, sizeof source), gpu->info.name);
   key = library_releases(key, build->arena, gpu, build->options);
   const int batches = guard_is_on(build->options) ? MOST_PROBE_ROWS : 0;

@@ -11,6 +11,8 @@
 #include <string.h>
 
 enum { ROUNDS = 4, MOST_REPEATS = 10, MOST_RIVALS = 4 };
+/* Two CUDA graphs of more would break the build's limit on memory. */
+enum { MOST_UNITS = 4096 };
 /* A rival's regret as a share of its time; the gain that is more than noise, as a share of the network's. */
 static const double CLOSE = 0.2, CLEAR_GAIN = 0.001, SECONDS_PER_ROUND = 1.5e-3;
 
@@ -181,6 +183,7 @@ static void choose_lanes(Rehearsal *rehearsal) {
 }
 
 void rehearse(Search *search, const Graph *graph, Region *region) {
+  if (region->count > MOST_UNITS) return;
   for (int i = 0; i < region->count; i++)
     if (!region->places[i].plain) return;
   Arena *arena = arena_create(search->arena);

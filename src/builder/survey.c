@@ -154,8 +154,8 @@ static void lay_out(Graph *graph, const Observed *observed) {
 
 static void start_on_gpu(Survey *survey, Graph *graph, Cache *cache, const kiln_build_options *options) {
   lay_out(graph, survey->observed);
-  kiln_engine *engine =
-      arena_copy(survey->arena, &(kiln_engine){.arena = survey->arena, .gpu = survey->gpu}, sizeof *engine);
+  kiln_engine *engine = NEW(survey->arena, kiln_engine, 1);
+  *engine = (kiln_engine){.arena = survey->arena, .gpu = survey->gpu, .serves_a_build = true};
   kiln_build_options plain = kiln_build_defaults();
   plain.search = KILN_SEARCH_HEURISTIC;
   plain.reference = options->reference;

@@ -8,8 +8,7 @@ static inline const Node *node_or_none(const Nodes *nodes, int index) {
   return index >= 0 && index < nodes->count ? nodes->items[index] : NULL;
 }
 
-/* For a walk that is at `index` and goes on by `step`, 1 or -1. GCC would drop a call that only prefetches.
- */
+/* For a walk at `index` that goes on by `step`, 1 or -1. GCC would drop a call that only prefetches. */
 static inline __attribute__((always_inline)) void nodes_prefetch(const Nodes *nodes, int index, int step) {
   const Node *far = node_or_none(nodes, index + 24 * step), *middle = node_or_none(nodes, index + 16 * step),
              *near = node_or_none(nodes, index + 8 * step);

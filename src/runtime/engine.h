@@ -29,7 +29,8 @@ struct kiln_engine {
   kiln_precision precision;
   struct Notes *notes; /* on its build */
   bool portable;
-  const Gpu *gpu; /* NULL on the CPU, and on NO_DEVICE */
+  bool serves_a_build; /* so it runs too seldom to be worth a CUDA graph's memory */
+  const Gpu *gpu;      /* NULL on the CPU, and on NO_DEVICE */
   const Backend *backend;
   void *state; /* the backend's */
 

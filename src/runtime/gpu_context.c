@@ -48,6 +48,7 @@ static void start_bucket(kiln_context *context, Bucket *bucket, const Schedule *
   bucket->launcher = launcher_create(context->arena, engine->gpu, engine->signature.dims, &schedule->steps,
                                      shared->functions, state->libraries);
   launcher_set_provider(bucket->launcher, gpu_context_provide, context);
+  if (engine->serves_a_build) launcher_forgo_graph(bucket->launcher);
 }
 
 static Bucket *choose_bucket(kiln_context *context) {

@@ -67,7 +67,7 @@ struct Launcher {
   CUgraphExec graph;
   Watch *watch;    /* in a list of launches */
   Watched changes; /* since the graph was last current */
-  bool graph_is_current;
+  bool graph_is_current, forgoes_graph;
   bool captures;  /* the list calls a library */
   Arena *capture; /* owns the graph, if so */
 
@@ -151,6 +151,8 @@ Launcher *launcher_create(Arena *arena, const Gpu *gpu, const DimPool *dims, con
   }
   return launcher;
 }
+
+void launcher_forgo_graph(Launcher *launcher) { launcher->forgoes_graph = true; }
 
 void launcher_set_provider(Launcher *launcher, Provider provider, void *state) {
   launcher->provider = provider;
@@ -423,7 +425,8 @@ void launcher_run(Launcher *launcher, DimValues *sizes, const CUdeviceptr *buffe
          "a model with branches, loops or sizes that depend on data cannot be captured into a "
          "CUDA graph");
   board_post(launcher->board, sizes, capturing, stream);
-  const bool as_graph = !capturing && !launcher->readback && launcher->steps->count;
+  const bool as_graph =
+      !launcher->forgoes_graph && !capturing && !launcher->readback && launcher->steps->count;
   if (as_graph && !launcher->graph_is_current)
     launcher->graph_is_current = launcher->captures ? update_capture(launcher) : update_graph(launcher);
   if (!as_graph || !launcher->graph_is_current) {

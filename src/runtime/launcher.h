@@ -11,6 +11,9 @@ typedef struct Launcher Launcher;
 Launcher *launcher_create(Arena *arena, const Gpu *gpu, const DimPool *dims, const Steps *steps,
                           const CUfunction *functions, Libraries *libraries);
 
+/* The driver takes kilobytes of host memory for each node of a graph. */
+void launcher_forgo_graph(Launcher *launcher);
+
 /* Called before a step that is launched by itself uses a buffer. It may change that buffer's address. */
 typedef void (*Provider)(void *state, int buffer);
 void launcher_set_provider(Launcher *launcher, Provider provider, void *state);

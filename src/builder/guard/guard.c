@@ -57,7 +57,7 @@ static Feed run_context(Arena *arena, kiln_context *context, const Feed *inputs)
 static Feeds run_plan(Arena *arena, const Guard *guard, const Plan *plan) {
   const double start = seconds_now();
   Arena *memory = arena_create(arena);
-  kiln_engine engine = {.arena = memory, .gpu = guard->project->gpu};
+  kiln_engine engine = {.arena = memory, .gpu = guard->project->gpu, .serves_a_build = true};
   gpu_engine_start(&engine, plan);
   kiln_context *context = context_create(memory, &engine);
   const int64_t rows = guard->reference->engine_rows;

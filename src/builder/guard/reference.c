@@ -11,6 +11,8 @@
 
 /* About a second on a server's cores. Past it, the GPU is the quicker reference. */
 #define AFFORDABLE_WORK 3e11
+/* Two threads that each walk a graph of more would break the build's limit on memory. */
+enum { MOST_NODES_BESIDE_BUILD = 20000 };
 
 static int64_t output_elements(const Graph *graph, DimValues *sizes) {
   int64_t fewest = INT64_MAX;
@@ -191,6 +193,7 @@ Reference *reference_start(Arena *arena, const Project *project, const Graph *gr
   if (pthread_create(&reference->thread, NULL, run_thread, reference))
     fail(KILN_OUT_OF_MEMORY, "cannot start a thread for the accuracy guard");
   reference->running = true;
+  if (graph->nodes.count > MOST_NODES_BESIDE_BUILD) join(reference);
   return reference;
 }
 
