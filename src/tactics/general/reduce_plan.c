@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MAX_KEPT_LANES = 32, MAX_SPLITS_A_THREAD = 8 };
+enum { MAX_KEPT_LANES = 32, MAX_SPLITS_A_THREAD = 8, LEAST_ITEMS_A_SPLIT = 8 };
 
 Nodes reductions_of(const Site *site) {
   Nodes nodes = {0};
@@ -96,8 +96,10 @@ static void divide_work(const Site *site, ReducePlan *plan, int64_t share) {
                 busy = busy_threads(site);
   const bool rereads = stores_terms(site) || reductions_of(site).count > 1;
   int64_t side = plan->by_rows ? 1 : min_of(power_of_two_from(kept), 8);
-  /* A few long sums would leave most multiprocessors idle. Two neighbours still fill a sector. */
-  while (side > 2 && kept / side < site->device->multiprocessors / 4 &&
+  /* A few long sums would leave most multiprocessors idle, and two neighbours still fill a sector. But with
+   * terms enough for splits to fill the card, memory sets the pace, and it is fastest in whole lines. */
+  const bool splits_fill_card = kept * depth >= busy * LEAST_ITEMS_A_SPLIT;
+  while (!splits_fill_card && side > 2 && kept / side < site->device->multiprocessors / 4 &&
          depth * side > 256 * max_of(share, 4) && space_lanes(&plan->kept) >= 4)
     side /= 2;
   const int64_t most = (rereads && plan->by_rows ? 1024 : 256) / side;
@@ -113,7 +115,8 @@ static void divide_work(const Site *site, ReducePlan *plan, int64_t share) {
   }
   plan->across = (int)across;
   plan->threads = (int)max_of(across * side, 128);
-  const int64_t splits = min_of(2 * busy / (kept * across), depth / (across * max_of(share, 8)));
+  const int64_t splits =
+      min_of(2 * busy / (kept * across), depth / (across * max_of(share, LEAST_ITEMS_A_SPLIT)));
   plan->splits = splits < 4 ? 1 : (int)min_of(splits, across * MAX_SPLITS_A_THREAD);
 }
 
