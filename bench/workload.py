@@ -1,7 +1,7 @@
 """A model with weights, data to run it on, and the check of its results."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +17,8 @@ SAMPLE_ROWS = 8
 # The largest error that passes, as a share of the largest difference between two rows' right results.
 ERROR_LIMITS = {"fp32": 0.002, "tf32": 0.05, "fp16": 0.05, "bf16": 0.4, "int8": 0.5, "fp8": 0.5}
 CALIBRATED = ("int8", "fp8")
-# How far rounding the inputs to FP16 may move the reference; how often they are halved at most to get there.
-STEADY, MOST_HALVINGS = 0.005, 6
+# How far rounding inputs and weights to FP16 may move the reference, and how many rows are tried for that.
+STEADY, MOST_REDRAWS = ERROR_LIMITS["fp16"] / 4, 200
 
 
 def with_weights(path: Path, folder: Path) -> Path:
@@ -45,7 +45,7 @@ def softmax(logits: np.ndarray) -> np.ndarray:
     return np.asarray(powers / powers.sum())
 
 
-def reference_session(model: Path) -> onnxruntime.InferenceSession:
+def reference_session(model: Path | bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
@@ -84,14 +84,17 @@ def row_order(batch: int) -> list[int]:
     return [*range(DISTINCT_ROWS), *np.random.default_rng(0).integers(0, DISTINCT_ROWS, batch)][:batch]
 
 
-def scaled(row: Arrays, factor: float) -> Arrays:
-    return {name: (x * factor).astype(x.dtype) if x.dtype.kind == "f" else x for name, x in row.items()}
+def rounded(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.float16).astype(x.dtype) if x.dtype.kind == "f" else x
 
 
-def rounded(row: Arrays) -> Arrays:
-    return {
-        name: x.astype(np.float16).astype(x.dtype) if x.dtype.kind == "f" else x for name, x in row.items()
-    }
+def with_rounded_weights(path: Path) -> bytes:
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(rounded(onnx.numpy_helper.to_array(tensor)), tensor.name)
+        )
+    return bytes(model.SerializeToString())
 
 
 def spread_of(right: list[np.ndarray]) -> float:
@@ -99,21 +102,38 @@ def spread_of(right: list[np.ndarray]) -> float:
     return float(np.abs(right[0] - right[1]).max(initial=0) or np.abs(right[0]).max(initial=1e-30))
 
 
-def is_steady(
-    session: onnxruntime.InferenceSession, rows: list[Arrays], results: list[list[np.ndarray]]
-) -> bool:
-    """A deep network with random weights can be chaotic on large inputs, which defeats any check."""
-    if not any(x.dtype in (np.float32, np.float64) for x in rows[0].values()):
-        return True
-    moved = [session.run(None, rounded(row)) for row in rows]
+def unsteadiness(results: list[list[np.ndarray]], moved: list[list[np.ndarray]]) -> np.ndarray:
+    """How far each row's outputs have moved from its right results, in the measure of ERROR_LIMITS."""
+    worst = np.zeros(len(results))
     for index in range(len(results[0])):
         right = [result[index].astype(np.float32) for result in results]
-        for expected, result in zip(right, moved, strict=True):
-            if result[index].shape == expected.shape and np.abs(result[index] - expected).max(
-                initial=0
-            ) > STEADY * spread_of(right):
-                return False
-    return True
+        for place, (expected, result) in enumerate(zip(right, moved, strict=True)):
+            if result[index].shape == expected.shape:
+                error = np.abs(result[index] - expected).max(initial=0) / spread_of(right)
+                worst[place] = max(worst[place], error)
+    return worst
+
+
+def redraw_chaotic_rows(
+    model: Path, session: onnxruntime.InferenceSession, rows: list[Arrays], draw: Callable[[int], Arrays]
+) -> list[list[np.ndarray]]:
+    """A deep network with drawn weights is chaotic on some rows, which defeats a check. Returns results."""
+    probe = reference_session(with_rounded_weights(model))
+
+    def probed(row: Arrays) -> list[np.ndarray]:
+        return list(probe.run(None, {name: rounded(x) for name, x in row.items()}))
+
+    results, moved = [session.run(None, row) for row in rows], [probed(row) for row in rows]
+    for redraws in range(MOST_REDRAWS):
+        errors = unsteadiness(results, moved)
+        if errors.max() <= STEADY:
+            if redraws:
+                print(f"{model.name}: {redraws} rows were too chaotic for a check", file=sys.stderr)
+            return results
+        place = int(errors.argmax())
+        rows[place] = draw(DISTINCT_ROWS + SAMPLE_ROWS + redraws)
+        results[place], moved[place] = session.run(None, rows[place]), probed(rows[place])
+    raise BenchError(f"{model.name} is too chaotic for a check, with its weights drawn")
 
 
 @dataclass
@@ -129,22 +149,19 @@ class Workload:
         graph = onnx.load(path, load_external_data=False).graph
         constants = {tensor.name for tensor in graph.initializer}
         inputs = [value for value in graph.input if value.name not in constants]
-        seeds = range(DISTINCT_ROWS + SAMPLE_ROWS)
-        drawn = [{v.name: random_row(graph, v, sizes, seed) for v in inputs} for seed in seeds]
+
+        def draw(seed: int) -> Arrays:
+            return {value.name: random_row(graph, value, sizes, seed) for value in inputs}
+
+        rows = [draw(seed) for seed in range(DISTINCT_ROWS)]
         model = with_weights(path, folder)
         session = reference_session(model)
-        batched = {v.name for v in inputs for dim in v.type.tensor_type.shape.dim[:1] if not dim.dim_value}
-        for factor in [*(0.5**halvings for halvings in range(MOST_HALVINGS + 1)), 1.0]:
-            rows = [scaled(row, factor) for row in drawn[:DISTINCT_ROWS]]
+        if model != path and any(x.dtype in (np.float32, np.float64) for x in rows[0].values()):
+            results = redraw_chaotic_rows(model, session, rows, draw)
+        else:
             results = [session.run(None, row) for row in rows]
-            if model == path or is_steady(session, rows, results):
-                break
-        if factor != 1:
-            print(
-                f"{path.name}: inputs are scaled by {factor:g}, where the reference is steady",
-                file=sys.stderr,
-            )
-        return cls(model, rows, results, batched, [scaled(row, factor) for row in drawn[DISTINCT_ROWS:]])
+        batched = {v.name for v in inputs for dim in v.type.tensor_type.shape.dim[:1] if not dim.dim_value}
+        return cls(model, rows, results, batched, [draw(DISTINCT_ROWS + k) for k in range(SAMPLE_ROWS)])
 
     def write_samples(self, folder: Path) -> Path:
         for index, sample in enumerate(self.samples):

@@ -48,14 +48,32 @@ def test_the_table_has_a_row_for_each_case_and_a_failure_fails(model):
     assert float(rows[1][3]) > 0 and rows[2][3] == "failed" and result.returncode == 1
 
 
-def test_rows_are_scaled_only_until_the_reference_is_steady(tmp_path, capsys):
-    for gain, is_scaled in [(1.0, False), (40.0, True)]:
-        g = Graph()
-        g.output(g.Sin(g.Mul(g.input("x", [1, 4, 8]), g.weight(1, 4, 8))))
-        g.initializers[0].doc_string = f"normal {gain} 0"
-        (tmp_path / "filled").mkdir(exist_ok=True)
+def prepare_waves(folder, gain):
+    """Rounding the gain to FP16 shifts the waves, but only where the input passes a half."""
+    g = Graph()
+    x = g.input("x", [1, 1, 4])
+    g.output(g.Add(x, g.Sin(g.Mul(g.Floor(g.Relu(g.Add(x, x))), g.weight(1, 1, 4)))))
+    next(t for t in g.initializers if list(t.dims) == [1, 1, 4]).doc_string = f"normal {gain} 0"
+    (folder / "filled").mkdir(exist_ok=True)
+    return Workload.prepare(g.save(folder / "waves.onnx"), folder / "filled", {})
+
+
+def test_only_rows_that_rounded_weights_upset_are_drawn_again(tmp_path, capsys):
+    assert max(row["x"].max() for row in prepare_waves(tmp_path, 1.0).rows) > 0.5
+    assert "chaotic" not in capsys.readouterr().err
+    workload = prepare_waves(tmp_path, 2049.0)
+    assert "rows were too chaotic" in capsys.readouterr().err
+    assert max(row["x"].max() for row in workload.rows) < 0.5
+    assert workload.check([workload.rows[0]["x"]], 1, "fp32") == 0
+
+
+def test_a_network_that_is_chaotic_on_every_row_is_refused(tmp_path):
+    g = Graph()
+    g.output(g.Sin(g.Mul(g.input("x", [1, 4, 8]), g.weight(1, 4, 8))))
+    g.initializers[0].doc_string = "normal 2049 0"
+    (tmp_path / "filled").mkdir()
+    with pytest.raises(BenchError, match="too chaotic"):
         Workload.prepare(g.save(tmp_path / "waves.onnx"), tmp_path / "filled", {})
-        assert ("inputs are scaled by" in capsys.readouterr().err) == is_scaled
 
 
 def test_the_readmes_chart_shows_the_published_figures():
