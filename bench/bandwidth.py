@@ -26,9 +26,11 @@ CASES = {
     "concat": ("T[262144,96] a, T[262144,160] b", "T[262144,256]", "y = Concat<axis=1>(a, b)"),
     "row means": ("T[65536,1024] a", "T[65536,1]", "y = ReduceMean<axes=[1]>(a)"),
     "column means": ("T[65536,1024] a", "T[1,1024]", "y = ReduceMean<axes=[0]>(a)"),
+    "odd column means": ("T[67108,1000] a", "T[1,1000]", "y = ReduceMean<axes=[0]>(a)"),
     "maximum of all": ("T[67108864] a", "T[1]", "y = ReduceMax(a)"),
     "softmax": ("T[65536,1024] a", "T[65536,1024]", "y = Softmax(a)"),
     "odd softmax": ("T[300000,197] a", "T[300000,197]", "y = Softmax(a)"),
+    "column softmax": ("T[65536,1024] a", "T[65536,1024]", "y = Softmax<axis=0>(a)"),
     "layer norm": ("T[65536,768] a, T[768] b, T[768] c", "T[65536,768]", "y = LayerNormalization(a, b, c)"),
 }
 ELEMENTS = {"float": np.float32, "float16": np.float16}

@@ -48,14 +48,18 @@ def test_the_table_has_a_row_for_each_case_and_a_failure_fails(model):
     assert float(rows[1][3]) > 0 and rows[2][3] == "failed" and result.returncode == 1
 
 
+def prepare_with_gain(g, folder, gain):
+    next(t for t in g.initializers if len(t.dims) == 3).doc_string = f"normal {gain} 0"
+    (folder / "filled").mkdir(exist_ok=True)
+    return Workload.prepare(g.save(folder / "waves.onnx"), folder / "filled", {})
+
+
 def prepare_waves(folder, gain):
     """Rounding the gain to FP16 shifts the waves, but only where the input passes a half."""
     g = Graph()
     x = g.input("x", [1, 1, 4])
     g.output(g.Add(x, g.Sin(g.Mul(g.Floor(g.Relu(g.Add(x, x))), g.weight(1, 1, 4)))))
-    next(t for t in g.initializers if list(t.dims) == [1, 1, 4]).doc_string = f"normal {gain} 0"
-    (folder / "filled").mkdir(exist_ok=True)
-    return Workload.prepare(g.save(folder / "waves.onnx"), folder / "filled", {})
+    return prepare_with_gain(g, folder, gain)
 
 
 def test_only_rows_that_rounded_weights_upset_are_drawn_again(tmp_path, capsys):
@@ -70,10 +74,8 @@ def test_only_rows_that_rounded_weights_upset_are_drawn_again(tmp_path, capsys):
 def test_a_network_that_is_chaotic_on_every_row_is_refused(tmp_path):
     g = Graph()
     g.output(g.Sin(g.Mul(g.input("x", [1, 4, 8]), g.weight(1, 4, 8))))
-    g.initializers[0].doc_string = "normal 2049 0"
-    (tmp_path / "filled").mkdir()
     with pytest.raises(BenchError, match="too chaotic"):
-        Workload.prepare(g.save(tmp_path / "waves.onnx"), tmp_path / "filled", {})
+        prepare_with_gain(g, tmp_path, 2049.0)
 
 
 def test_the_readmes_chart_shows_the_published_figures():
