@@ -52,8 +52,9 @@ def dense(value: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
 def to_dims(name: str, shape: Sequence[int]) -> Any:
     if len(shape) > MAX_RANK:
         raise KilnError(f'"{name}" has rank {len(shape)}; the most is {MAX_RANK}', Status.UNSUPPORTED)
-    if any(not 0 <= operator.index(size) < 2**63 for size in shape):
-        raise KilnError(f'"{name}" cannot have the shape {tuple(shape)}')
+    for size in shape:
+        if not 0 <= operator.index(size) < 2**63:
+            raise KilnError(f'"{name}" cannot have the shape {tuple(shape)}')
     return Dims(*shape)
 
 

@@ -106,7 +106,7 @@ int64_t dim_evaluate(DimValues *values, Dim a);
 /* At least the most that `a` can be, whatever the data symbols turn out to be. */
 int64_t dim_evaluate_max(DimValues *values, Dim a);
 
-/* ---- A flat form for files, independent of how Dims are simplified ---- */
+/* ---- A flat form, as in files, independent of how Dims are simplified ---- */
 
 /* These numbers are part of the engine format. */
 typedef enum DimOp {
@@ -133,5 +133,7 @@ DimProgram *dim_program_create(Arena *arena);
 /* Appends what `a` needs and is not there yet; returns the instruction that gives it. */
 int dim_program_add(DimProgram *program, Dim a);
 const DimInstruction *dim_program_instructions(const DimProgram *program, int *count);
+/* Gives each instruction's result. */
+void dim_program_run(const DimProgram *program, const DimValues *values, int64_t *results);
 /* For the operations from DIM_ADD on. */
 Dim dim_apply(DimOp op, Dim a, Dim b);

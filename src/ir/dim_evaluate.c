@@ -171,6 +171,21 @@ const DimInstruction *dim_program_instructions(const DimProgram *program, int *c
   return program->instructions.items;
 }
 
+void dim_program_run(const DimProgram *program, const DimValues *values, int64_t *results) {
+  static const AtomKind kinds[] = {
+      [DIM_MUL] = ATOM_PRODUCT, [DIM_DIV] = ATOM_DIV,   [DIM_MOD] = ATOM_MOD,    [DIM_MIN] = ATOM_MIN,
+      [DIM_MAX] = ATOM_MAX,     [DIM_LESS] = ATOM_LESS, [DIM_EQUAL] = ATOM_EQUAL};
+  int64_t *result = results;
+  EACH(at, program->instructions) {
+    if (at->op == DIM_CONSTANT || at->op == DIM_SYMBOL)
+      *result = at->op == DIM_SYMBOL ? values->symbols[at->a] : at->a;
+    else if (at->op == DIM_ADD ? __builtin_add_overflow(results[at->a], results[at->b], result)
+                               : !atom_compute(kinds[at->op], results[at->a], results[at->b], 0, result))
+      dim_overflow();
+    result++;
+  }
+}
+
 Dim dim_apply(DimOp op, Dim a, Dim b) {
   static Dim (*const functions[])(Dim, Dim) = {
       [DIM_ADD] = dim_add, [DIM_MUL] = dim_mul, [DIM_DIV] = dim_div,   [DIM_MOD] = dim_mod,

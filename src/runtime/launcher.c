@@ -38,7 +38,6 @@ typedef struct Call {
   char *parameters;
   Field *fields;  /* for each argument */
   uint64_t epoch; /* of the sizes it was prepared for; 0 if none */
-  Watched watched;
   CUgraphNode node;
   bool outdated; /* the node holds other parameters */
 } Call;
@@ -65,8 +64,9 @@ struct Launcher {
   int64_t *readback; /* pinned; NULL in a list of launches */
 
   CUgraphExec graph;
-  Watch *watch;    /* in a list of launches */
-  Watched changes; /* since the graph was last current */
+  Watch *watch;     /* in a list of launches */
+  Watched *watched; /* by each call */
+  Watched changes;  /* since the graph was last current */
   bool graph_is_current, forgoes_graph;
   bool captures;  /* the list calls a library */
   Arena *capture; /* owns the graph, if so */
@@ -147,7 +147,8 @@ Launcher *launcher_create(Arena *arena, const Gpu *gpu, const DimPool *dims, con
     assign_checks(launcher);
   } else if (!launcher->captures) {
     launcher->watch = watch_create(arena);
-    EACH(step, *steps) launcher->calls[step - steps->items].watched = watch_step(launcher->watch, step);
+    launcher->watched = NEW(arena, Watched, steps->count);
+    EACH(step, *steps) launcher->watched[step - steps->items] = watch_step(launcher->watch, step);
   }
   return launcher;
 }
@@ -260,15 +261,37 @@ static void build_graph(Launcher *launcher) {
   instantiate(launcher, launcher->arena, graph);
 }
 
+/* The first call from `first` on that the changes may reach; else the end. */
+static int next_reached(const Launcher *launcher, int first) {
+  while (first < launcher->steps->count && launcher->graph &&
+         !watched_overlap(launcher->watched[first], launcher->changes))
+    first++;
+  return first;
+}
+
+/* GCC would drop a call that only prefetches. */
+static inline __attribute__((always_inline)) void prefetch_bytes(const void *start, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)start + at);
+}
+
 /* Returns false if a graph cannot serve these sizes. */
 static bool update_graph(Launcher *launcher) {
-  Call *const end = launcher->calls + launcher->steps->count;
-  for (Call *call = launcher->calls; call < end; call++) {
-    if (!launcher->graph || watched_overlap(call->watched, launcher->changes)) prepare_call(launcher, call);
-    if (call->empty) return false;
+  const int end = launcher->steps->count;
+  /* Shapes hop between buckets, so this one has mostly left the caches. */
+  for (int i = next_reached(launcher, 0); i < end; i = next_reached(launcher, i + 1)) {
+    const Call *call = &launcher->calls[i];
+    const size_t count = (size_t)call->step->arguments.count;
+    prefetch_bytes(call->step->arguments.items, count * sizeof(Argument));
+    prefetch_bytes(call->fields, count * sizeof(Field));
+    prefetch_bytes(call->parameters, (size_t)call->step->parameter_bytes);
+  }
+  for (int i = next_reached(launcher, 0); i < end; i = next_reached(launcher, i + 1)) {
+    prepare_call(launcher, &launcher->calls[i]);
+    if (launcher->calls[i].empty) return false;
   }
   if (!launcher->graph) build_graph(launcher);
-  for (Call *call = launcher->calls; call < end; call++) {
+  for (int i = next_reached(launcher, 0); i < end; i = next_reached(launcher, i + 1)) {
+    Call *call = &launcher->calls[i];
     if (!call->outdated) continue;
     const CUDA_KERNEL_NODE_PARAMS parameters = node_parameters(launcher, call);
     CU(cuGraphExecKernelNodeSetParams(launcher->graph, call->node, &parameters));

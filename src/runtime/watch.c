@@ -4,13 +4,15 @@
 #include "runtime/arguments.h"
 
 typedef struct WatchedSize {
-  Dim size;
+  int instruction;
   int64_t value;
 } WatchedSize;
 
 struct Watch {
   Table places; /* from a size to an int, its place in `sizes` */
   ARRAY(WatchedSize) sizes;
+  DimProgram *program; /* a bucket is mostly cold in the caches, where this is far quicker than Dims */
+  ARRAY(int64_t) results;
   ARRAY(CUdeviceptr) buffers;
 };
 
@@ -19,6 +21,7 @@ static uint64_t bit_of(int place) { return (uint64_t)1 << place % 64; }
 Watch *watch_create(Arena *arena) {
   Watch *watch = NEW(arena, Watch, 1);
   watch->places.arena = arena;
+  watch->program = dim_program_create(arena);
   return watch;
 }
 
@@ -27,7 +30,11 @@ static uint64_t watch_size(Watch *watch, Dim size) {
   void **place = table_slot(&watch->places, &size, sizeof size);
   if (!*place) {
     *place = arena_copy(watch->places.arena, &watch->sizes.count, sizeof(int));
-    PUSH(watch->places.arena, watch->sizes, (WatchedSize){.size = size});
+    PUSH(watch->places.arena, watch->sizes,
+         (WatchedSize){.instruction = dim_program_add(watch->program, size)});
+    int count;
+    dim_program_instructions(watch->program, &count);
+    while (watch->results.count < count) PUSH(watch->places.arena, watch->results, 0);
   }
   return bit_of(*(int *)*place);
 }
@@ -49,9 +56,10 @@ Watched watch_step(Watch *watch, const Step *step) {
 }
 
 void watch_poll(Watch *watch, DimValues *sizes, const CUdeviceptr *buffers, Watched *changes) {
+  dim_program_run(watch->program, sizes, watch->results.items);
   for (int i = 0; i < watch->sizes.count; i++) {
     WatchedSize *known = &watch->sizes.items[i];
-    const int64_t value = dim_evaluate(sizes, known->size);
+    const int64_t value = watch->results.items[known->instruction];
     if (value != known->value) changes->sizes |= bit_of(i);
     known->value = value;
   }
