@@ -205,6 +205,7 @@ CASES = {
     ),
     "grouped": (layer([2, 80, 9, 8], 80, 3, group=10), ["wgmma 64x64*2 resident", "patch 1x8x10 by 2x1*"]),
     "odd_channels": (layer([2, 61, 9, 8], 27, 3), ["wgmma 64x32*split 2*", "wgmma 128x32/1*"]),
+    "few_filters": (layer([1, 96, 8, 12], 20, 3), ["patch 1x8x8 by 1x1, 27 stages kept, 2 resident"]),
     "patches": (patches, ["patch 2x8x6 by 2x1*", "patch 1x8x10 by 1x2*"]),
     "residual": (residual, ["wgmma 128x32/2*direct", "wgmma 128x64/1*2 resident"]),
     "shortcut": (shortcut, ["wgmma 64x64*2 resident for *Conv*Conv"]),

@@ -6,7 +6,8 @@
 // those by COLUMN_GROUPS, and two warps that fetch. Weights that fit are fetched once and KEPT.
 //
 // Fewer channels than 64 are STACKed: the left operand holds the filter for several rows of the result, each
-// copy a tap lower, and the right one skips as many rows of the patch.
+// copy a tap lower, and the right one skips as many rows of the patch. Or only FETCHED_ROWS are fetched: the
+// operand runs on into what follows, for channels that nothing stores.
 //
 // A fetched patch serves a stride of 1. One that a stem computes (patch_stem.cuh) also serves a stride of 2:
 // a row of the right operand is then two pixels long, and a tap reads one of them.
@@ -24,7 +25,7 @@ constexpr int TILE_COLUMNS = 64 * COLUMN_GROUPS,
               COLUMN_TILES = (Product::COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr int PATCH_WIDTH = 7 * Filter::STRIDE_X + (Filter::TAPS_X - 1) * Filter::DILATION_X + 1,
               PATCH_ROWS = (HEIGHT - 1) * Filter::STRIDE_Y + (Filter::TAPS_Y - 1) * Filter::DILATION_Y + 1;
-constexpr int PATCH_SPAN = Filter::STRIDE_X * SPAN, WEIGHTS_BYTES = TILE_COLUMNS * SPAN;
+constexpr int PATCH_SPAN = Filter::STRIDE_X * SPAN, WEIGHTS_BYTES = FETCHED_ROWS * SPAN;
 constexpr int PIXEL_BYTES = CHANNELS * (sizeof(Result) == 1 ? 1 : 2);
 constexpr int STRIP_BYTES = sizeof(Result) == 4 ? 0 : 8 * HEIGHT * PIXEL_BYTES;
 constexpr bool IS_STAGED =

@@ -114,7 +114,14 @@ static int patch_bytes(const Choice *c) {
   return (int)round_up(pixels + (c->with.stem ? stem_bytes(c) : 0), 1024);
 }
 
-static int weights_bytes(const Choice *c) { return 64 * c->column_groups * c->product->span; }
+static int fetched_rows(const Choice *c) {
+  const Product *product = c->product;
+  const bool narrow =
+      product->columns <= 32 && product->stack == 1 && !c->with.stem && !product->inputs->group;
+  return narrow ? 32 : 64 * c->column_groups;
+}
+
+static int weights_bytes(const Choice *c) { return fetched_rows(c) * c->product->span; }
 
 /* Results of FP32 leave from registers. */
 static int strip_bytes(const Choice *c) {
@@ -347,6 +354,7 @@ static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
                               {"PATCHES", c->patches},
                               {"STAGES", c->stages},
                               {"KEPT", c->kept},
+                              {"FETCHED_ROWS", fetched_rows(c)},
                               {"PITCH", patch_pitch(c)},
                               {"PATCH_BYTES", patch_bytes(c)},
                               {"THREADS", threads(c)}};
