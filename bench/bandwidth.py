@@ -26,12 +26,23 @@ CASES = {
     "concat": ("T[262144,96] a, T[262144,160] b", "T[262144,256]", "y = Concat<axis=1>(a, b)"),
     "row means": ("T[65536,1024] a", "T[65536,1]", "y = ReduceMean<axes=[1]>(a)"),
     "column means": ("T[65536,1024] a", "T[1,1024]", "y = ReduceMean<axes=[0]>(a)"),
-    "odd column means": ("T[67108,1000] a", "T[1,1000]", "y = ReduceMean<axes=[0]>(a)"),
+    "ragged column means": ("T[67108,1000] a", "T[1,1000]", "y = ReduceMean<axes=[0]>(a)"),
+    "pixel means": ("T[64,12544,144] a", "T[64,1,144]", "y = ReduceMean<axes=[1]>(a)"),
+    "unaligned column means": ("T[67041,1001] a", "T[1,1001]", "y = ReduceMean<axes=[0]>(a)"),
+    "plane means": ("T[640,2048,7,7] a", "T[640,2048,1,1]", "y = GlobalAveragePool(a)"),
     "maximum of all": ("T[67108864] a", "T[1]", "y = ReduceMax(a)"),
     "softmax": ("T[65536,1024] a", "T[65536,1024]", "y = Softmax(a)"),
     "odd softmax": ("T[300000,197] a", "T[300000,197]", "y = Softmax(a)"),
+    "short softmax": ("T[3000000,21] a", "T[3000000,21]", "y = Softmax(a)"),
+    "long softmax": ("T[512,128256] a", "T[512,128256]", "y = Softmax(a)"),
+    "channel softmax": ("T[2,150,512,512] a", "T[2,150,512,512]", "y = Softmax<axis=1>(a)"),
     "column softmax": ("T[65536,1024] a", "T[65536,1024]", "y = Softmax<axis=0>(a)"),
     "layer norm": ("T[65536,768] a, T[768] b, T[768] c", "T[65536,768]", "y = LayerNormalization(a, b, c)"),
+    "instance norm": (
+        "T[16,64,256,256] a, T[64] b, T[64] c",
+        "T[16,64,256,256]",
+        "y = InstanceNormalization(a, b, c)",
+    ),
 }
 ELEMENTS = {"float": np.float32, "float16": np.float16}
 NOISE = np.random.default_rng(0).standard_normal(100_003)

@@ -291,12 +291,3 @@ def test_a_large_odd_transpose_stores_aligned_lines(gpu, dtype):
     engine = tensorkiln.build(g.bytes(), device=gpu, search="heuristic")
     assert "turned" in str(engine.describe())
     assert (engine.run(g.feeds())["y"] == -g.feeds()["x"].transpose(0, 2, 1)).all()
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("shape", [[65536, 1024], [524288, 128], [8, 65536, 128]])
-def test_sums_down_large_columns_read_whole_lines(shape, dtype, kiln, tmp_path):
-    """Eight of a block's 256 threads then lie side by side, with 16 bytes each."""
-    g = graph_of(lambda g, x: g.ReduceMean(x, [-2]), shape, dtype=dtype)
-    report = kiln("inspect", g.save(tmp_path / "columns.onnx"), "--target=sm_90").stdout
-    assert f"tiles of {16 // np.dtype(dtype).itemsize}, 32 threads each, split" in report

@@ -1,5 +1,5 @@
 /* Expands the nodes of a unit into expressions for single elements. */
-#include "ir/ops.h"
+#include "ir/composite.h"
 #include "tactics/formula_state.h"
 #include "tactics/indexing.h"
 
@@ -76,10 +76,26 @@ static const char *saturate(Formula *formula, const char *x, kiln_type to) {
   return byte;
 }
 
+static bool is_widened_half(const Value *value) {
+  return value && value->type == KILN_FLOAT32 && node_is_map(value->producer, SCALAR_CAST) &&
+         node_input(value->producer, 0)->type == KILN_FLOAT16;
+}
+
+/* One reciprocal then serves all of a row, and the total is too near to 1 for it to leave the range. */
+static bool ends_softmax(const Node *node) {
+  const Node *total = node->scalar == SCALAR_DIV ? node_input(node, 1)->producer : NULL;
+  if (!total || total->op != OP_REDUCE || total->reduce.combiner != COMBINE_SUM) return false;
+  const Value *powers = node_input(total, 0);
+  if (powers->type != KILN_FLOAT32 || !composite_powers_of(powers)) return false;
+  const Value *largest = node_input(node_input(powers->producer, 0)->producer, 1);
+  return largest->producer->reduce.axes == total->reduce.axes;
+}
+
 static bool takes_fast_form(const Formula *formula, const Node *node) {
   const kiln_type type = node_output(node)->type;
   /* These two keep their relative precision, which is far beyond what FP16 shows. */
   if (type == KILN_FLOAT16 && (node->scalar == SCALAR_EXP || node->scalar == SCALAR_SIGMOID)) return true;
+  if (is_widened_half(composite_powers_of(node_output(node)))) return true;
   if (formula->exact || type_computed_in(type) != KILN_FLOAT32) return false;
   /* A quotient that stays FP32 may be a coordinate, about to be rounded down. */
   if (node->scalar == SCALAR_DIV) return type == KILN_FLOAT16;
@@ -105,6 +121,10 @@ static const char *expand_map(Formula *formula, const Node *node, const Dim *ind
   const bool may_be_fast = !formula->exact && type_computed_in(to) == KILN_FLOAT32;
   const Value *gated = may_be_fast ? formula_gelu_operand(formula, node) : NULL;
   if (gated) return formula_let(formula, to, "fast_gelu(%s)", broadcast_value(formula, gated, index));
+  if (ends_softmax(node)) {
+    const char *share = formula_let(formula, to, "1 / %s", map_operand(formula, node, 1, index));
+    return formula_let(formula, to, "%s * %s", map_operand(formula, node, 0, index), share);
+  }
   const bool takes_larger = type_computed_in(to) == KILN_FLOAT32 && formula_selects_larger(formula, node);
   Text operands = {.arena = formula->arena};
   for (int k = takes_larger; k < node->inputs.count; k++)

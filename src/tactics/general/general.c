@@ -88,8 +88,10 @@ void kernel_scope(Kernel *kernel, const char *format, ...) {
 
 void kernel_end_body(Kernel *kernel) {
   kernel_scope(kernel, "}");
-  /* A thread gets 128 registers, or twice that if its loads would crowd them. */
-  const int resident_threads = kernel->resident_threads   ? kernel->resident_threads
+  /* A thread gets 128 registers, or twice that if its loads would crowd them. Only light ones can have fewer.
+   */
+  const int resident_threads = kernel->resident_threads && kernel->held_bytes <= 160
+                                   ? kernel->resident_threads
                                : kernel->held_bytes > 320 ? 256
                                                           : 512;
   launch_define(kernel->launch, "BLOCKS", "%d",

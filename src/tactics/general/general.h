@@ -40,7 +40,7 @@ typedef struct Kernel {
   DimPool *dims;
   Text parameters;      /* of the function being written */
   int held_bytes;       /* the most that one scope loads */
-  int resident_threads; /* on a multiprocessor; 0 leaves it to kernel_end_body */
+  int resident_threads; /* wished for on a multiprocessor; 0 leaves it to kernel_end_body */
   Dim block, thread;    /* in kernel_begin_body's function */
 } Kernel;
 

@@ -1,17 +1,10 @@
 /* Units that combine terms without tiles in shared memory: reductions and chains of them (softmax,
  * normalisation), pooling, and products that are thin (depthwise convolutions, few rows).
  *
- * Each reduction is a pass: threads take turns at the terms, then combine across the block. When blocks share
- * an item, a launch ends with the pass, and later launches first combine what it left. */
+ * In each pass, threads take turns at the terms, then combine across the block. Blocks that share an item
+ * combine across their cluster; without one, a launch ends with the pass, and later ones combine what it
+ * left. */
 #include "tactics/general/reduce.h"
-
-typedef struct Pass {
-  const Node *node;
-  const char *name; /* of its array of accumulators, one for each lane */
-  kiln_type type;
-  bool ranks;
-  Address values, positions; /* of split blocks, by split, item and lane */
-} Pass;
 
 typedef struct Reducer {
   const Site *site;
@@ -29,22 +22,36 @@ typedef struct Reducer {
 /* A term, made ready before any is combined so that all loads are on their way at once. */
 typedef struct Term {
   int lane;
-  const char *condition, *value, *position;
+  const char *condition, *value;
 } Term;
 typedef ARRAY(Term) Terms;
 
-static void begin_launch(Reducer *reducer, Recipe *recipe, int splits) {
+/* Storing starts with the terms that were read last, which the caches still hold. */
+static Dim from_the_end(Kernel *kernel, Dim index, Dim count) {
+  return formula_index(kernel->formula, dim_sub(dim_plus(count, -1), index), count);
+}
+
+static void begin_launch(Reducer *reducer, Recipe *recipe, int splits, bool stores) {
   const ReducePlan *plan = reducer->plan;
   const Dim across = dim_of(plan->across), side = dim_of(plan->threads / plan->across);
   const Dim groups = dim_ceil_div(reducer->items, side);
   Kernel *kernel = &reducer->kernel;
   *kernel = kernel_begin_body(reducer->site, recipe, dim_times(groups, splits), plan->threads);
   terms_pack_filter(kernel, reducer->passes->node);
-  const Dim group = splits > 1 ? dim_mod(kernel->block, groups) : kernel->block;
+  kernel->resident_threads = plan->resident_threads;
+  if (stores && splits > 1 && !plan->clustered)
+    kernel->block = from_the_end(kernel, kernel->block, dim_times(groups, splits));
+  Dim group = kernel->block;
+  reducer->split = dim_of(0);
+  if (plan->clustered) {
+    group = formula_index(kernel->formula, dim_div(kernel->block, dim_of(splits)), groups);
+    reducer->split = dim_mod(kernel->block, dim_of(splits));
+  } else if (splits > 1) {
+    group = dim_mod(kernel->block, groups);
+    reducer->split = formula_index(kernel->formula, dim_div(kernel->block, groups), dim_of(splits));
+  }
   const Dim place = plan->by_rows ? dim_div(kernel->thread, across) : dim_mod(kernel->thread, side);
   reducer->member = plan->by_rows ? dim_mod(kernel->thread, across) : dim_div(kernel->thread, side);
-  reducer->split =
-      splits > 1 ? formula_index(kernel->formula, dim_div(kernel->block, groups), dim_of(splits)) : dim_of(0);
   reducer->item = kernel_guard_item(kernel, dim_add(dim_mul(group, side), place), reducer->items);
   reducer->finished = 0;
 }
@@ -52,28 +59,33 @@ static void begin_launch(Reducer *reducer, Recipe *recipe, int splits) {
 /* Finds the lane's index, and binds the results so far to its accumulators. */
 static void enter_lane(Reducer *reducer, int lane, Dim *index) {
   space_index(&reducer->plan->kept, reducer->item, lane, index);
-  for (const Pass *pass = reducer->passes; pass < reducer->passes + reducer->finished; pass++)
-    formula_bind(reducer->kernel.formula, node_output(pass->node),
+  Formula *formula = reducer->kernel.formula;
+  for (const Pass *pass = reducer->passes; pass < reducer->passes + reducer->finished; pass++) {
+    const char *member = pass->ranks ? ".position" : pass->second ? ".plain()" : "";
+    formula_bind(formula, node_output(pass->node),
                  arena_format(reducer->arena, "%s%s[%d]%s", node_is_byte_product(pass->node) ? "(float)" : "",
-                              pass->name, lane, pass->ranks ? ".position" : ""));
-}
-
-static const char *accumulator_type(const Reducer *reducer, const Pass *pass) {
-  return arena_format(reducer->arena, pass->ranks ? "Ranked<%s>" : "%s", device_type(pass->type));
+                              pass->name, lane, member));
+    if (pass->second)
+      formula_bind(formula, node_output(pass->second),
+                   formula_let(formula, KILN_FLOAT32, "%s[%d].about(%s)", pass->name, lane,
+                               formula_value(formula, pass->centre, index)));
+  }
 }
 
 static void begin_pass(Reducer *reducer, const Pass *pass) {
-  formula_line(reducer->kernel.formula, "%s %s[%d];\n  start_all<%s>(%s);", accumulator_type(reducer, pass),
-               pass->name, reducer->lanes, combiner_struct(terms_combiner(pass->node)), pass->name);
+  formula_line(reducer->kernel.formula, "%s %s[%d];\n  start_all<%s>(%s);", pass->accumulator, pass->name,
+               reducer->lanes, pass->combiner, pass->name);
 }
 
 static void combine_terms(Reducer *reducer, const Pass *pass, const Terms *terms) {
-  EACH(term, *terms) {
-    const char *text =
-        pass->ranks ? arena_format(reducer->arena, "{%s, %s}", term->value, term->position) : term->value;
-    formula_line(reducer->kernel.formula, "take<%s>(%s[%d], %s, %s);",
-                 combiner_struct(terms_combiner(pass->node)), pass->name, term->lane, term->condition, text);
-  }
+  EACH(term, *terms)
+    formula_line(reducer->kernel.formula, "take<%s>(%s[%d], %s, %s);", pass->combiner, pass->name, term->lane,
+                 term->condition, term->value);
+}
+
+/* Fields are padded to the last, which is the widest. */
+static int totals_bytes(const Reducer *reducer, const Pass *pass) {
+  return reducer->lanes * pass->field_count * size_of(pass->fields[pass->field_count - 1].type);
 }
 
 static void end_pass(Reducer *reducer, const Pass *pass) {
@@ -82,9 +94,9 @@ static void end_pass(Reducer *reducer, const Pass *pass) {
   Step *step = &reducer->kernel.launch->step;
   reducer->finished++;
   if (plan->across == 1) return;
-  formula_line(reducer->kernel.formula, "combine_threads<%s, %d, %d>(%s);",
-               combiner_struct(terms_combiner(pass->node)), plan->across, spacing, pass->name);
-  const int64_t bytes = (int64_t)plan->threads * reducer->lanes * (pass->ranks ? 16 : size_of(pass->type));
+  formula_line(reducer->kernel.formula, "combine_threads<%s, %d, %d>(%s);", pass->combiner, plan->across,
+               spacing, pass->name);
+  const int64_t bytes = (int64_t)plan->threads * totals_bytes(reducer, pass);
   if (plan->across * spacing > 32) step->shared_bytes = (int)max_of(step->shared_bytes, bytes);
 }
 
@@ -109,7 +121,11 @@ static void visit_item(Reducer *reducer, const Pass *pass, Dim item, Terms *term
       if (pass) {
         Term term = {.lane = lane, .value = terms_element(formula, pass->node, index, depth)};
         term.condition = node_is_product(pass->node) ? "true" : formula_guarded(formula);
-        if (pass->ranks) term.position = formula_integer(formula, index_flatten(&space->shape, depth));
+        if (pass->ranks)
+          term.value = arena_format(reducer->arena, "{%s, %s}", term.value,
+                                    formula_integer(formula, index_flatten(&space->shape, depth)));
+        if (pass->second)
+          term.value = arena_format(reducer->arena, "%s::term(%s)", pass->combiner, term.value);
         PUSH(reducer->arena, *terms, term);
       } else {
         for (int k = 0; k < space->shape.rank; k++) depth[k] = dim_add(depth[k], index[k]);
@@ -130,7 +146,8 @@ static void sweep(Reducer *reducer, const Pass *pass) {
   if (loops)
     kernel_scope(kernel, "#pragma unroll 1\n  for (%s trip = 0; trip < %s; trip++) {", integer_type(trips),
                  launch_size(kernel->launch, trips));
-  const Dim trip = loops ? dim_index(kernel->dims, "trip", trips) : dim_of(0);
+  Dim trip = loops ? dim_index(kernel->dims, "trip", trips) : dim_of(0);
+  if (loops && !pass) trip = from_the_end(kernel, trip, trips);
   const Dim first = dim_times(dim_add(dim_times(trip, plan->splits), reducer->split), plan->unroll);
   Terms terms = {0};
   for (int turn = 0; turn < plan->unroll; turn++) {
@@ -158,11 +175,9 @@ static void store_partials(Reducer *reducer, const Pass *pass) {
   formula_guard(formula, dim_less(reducer->member, dim_of(1)));
   for (int lane = 0; lane < reducer->lanes; lane++) {
     const Dim offset = partial_offset(reducer, reducer->split, lane);
-    const char *sum = arena_format(reducer->arena, "%s[%d]%s", pass->name, lane, pass->ranks ? ".value" : "");
-    formula_write(formula, pass->values, pass->type, offset, sum);
-    if (pass->ranks)
-      formula_write(formula, pass->positions, KILN_INT64, offset,
-                    arena_format(reducer->arena, "%s[%d].position", pass->name, lane));
+    for (const Field *field = pass->fields; field < pass->fields + pass->field_count; field++)
+      formula_write(formula, field->partials, field->type, offset,
+                    arena_format(reducer->arena, "%s[%d]%s", pass->name, lane, field->member));
   }
 }
 
@@ -175,10 +190,11 @@ static void combine_partials(Reducer *reducer, const Pass *pass) {
     const Dim before = formula_guard(formula, dim_less(split, dim_of(reducer->plan->splits)));
     for (int lane = 0; lane < reducer->lanes; lane++) {
       const Dim offset = partial_offset(reducer, split, lane);
-      Term term = {.lane = lane, .condition = formula_guarded(formula)};
-      term.value = formula_read(formula, pass->values, pass->type, offset);
-      if (pass->ranks) term.position = formula_read(formula, pass->positions, KILN_INT64, offset);
-      PUSH(reducer->arena, terms, term);
+      Text fields = {.arena = reducer->arena};
+      for (const Field *field = pass->fields; field < pass->fields + pass->field_count; field++)
+        text_format(&fields, "%s, ", formula_read(formula, field->partials, field->type, offset));
+      const char *value = arena_format(reducer->arena, "%s{%s}", pass->accumulator, text_string(&fields));
+      PUSH(reducer->arena, terms, (Term){lane, formula_guarded(formula), value});
     }
     formula_unguard(formula, before);
   }
@@ -192,7 +208,7 @@ static void store_result(Reducer *reducer) {
     sweep(reducer, NULL);
     return;
   }
-  formula_guard(formula, dim_less(reducer->member, dim_of(1)));
+  formula_guard(formula, dim_less(dim_add(reducer->member, reducer->split), dim_of(1)));
   for (int lane = 0; lane < reducer->lanes; lane++) {
     Dim index[MAX_RANK];
     enter_lane(reducer, lane, index);
@@ -200,42 +216,80 @@ static void store_result(Reducer *reducer) {
   }
 }
 
-static Pass plan_pass(const Reducer *reducer, Recipe *recipe, const Node *node, int number) {
-  const Combiner combiner = terms_combiner(node);
-  Pass pass = {.node = node,
-               .name = arena_format(reducer->arena, "totals%d", number),
-               .type = node_sum_type(node),
-               .ranks = combiner == COMBINE_ARGMAX || combiner == COMBINE_ARGMIN};
-  if (reducer->plan->splits == 1) return pass;
+static void reserve_partials(const Reducer *reducer, Recipe *recipe, Pass *pass) {
   const Dim count = dim_times(reducer->items, (int64_t)reducer->lanes * reducer->plan->splits);
-  pass.values = recipe_scratch(recipe, dim_times(count, size_of(pass.type)));
-  if (pass.ranks) pass.positions = recipe_scratch(recipe, dim_times(count, size_of(KILN_INT64)));
-  return pass;
+  for (Field *field = pass->fields; field < pass->fields + pass->field_count; field++)
+    field->partials = recipe_scratch(recipe, dim_times(count, size_of(field->type)));
+}
+
+/* Mailboxes lie behind what combine_threads uses. */
+static void open_mailboxes(Reducer *reducer, const Passes *passes) {
+  const ReducePlan *plan = reducer->plan;
+  Launch *launch = reducer->kernel.launch;
+  int *end = &launch->step.shared_bytes;
+  EACH(pass, *passes)
+    *end = (int)max_of(*end, round_up((int64_t)plan->threads * totals_bytes(reducer, pass), 16));
+  EACH(pass, *passes) {
+    formula_line(reducer->kernel.formula, "open_mailbox(%d);", pass->mailbox = *end);
+    *end += 16 + plan->splits * plan->threads / plan->across * (int)round_up(totals_bytes(reducer, pass), 16);
+  }
+  formula_line(reducer->kernel.formula, "cluster_arrive();");
+  launch_define(launch, "CLUSTER", "%d", launch->cluster = plan->splits);
+}
+
+static void emit_one_launch(Reducer *reducer, Recipe *recipe, const Passes *passes) {
+  const ReducePlan *plan = reducer->plan;
+  begin_launch(reducer, recipe, plan->splits, true);
+  Formula *formula = reducer->kernel.formula;
+  if (plan->clustered) open_mailboxes(reducer, passes);
+  EACH(pass, *passes) {
+    run_pass(reducer, pass);
+    if (!plan->clustered) continue;
+    if (pass == passes->items) formula_line(formula, "cluster_wait();");
+    formula_line(formula, "combine_cluster<%s, %d>(%s, %d);", pass->combiner, plan->threads / plan->across,
+                 pass->name, pass->mailbox);
+  }
+  store_result(reducer);
+  kernel_end_body(&reducer->kernel);
+}
+
+/* A launch that only combines partial totals is all latency, so many threads share each item. */
+static const ReducePlan *plan_gathering(const Reducer *reducer) {
+  ReducePlan *plan = arena_copy(reducer->arena, reducer->plan, sizeof *plan);
+  if (plan->by_rows) return plan;
+  plan->across = (int)min_of(power_of_two_from(plan->splits) / 2, 64);
+  plan->threads = 128;
+  return plan;
+}
+
+static void emit_launch_for_each_pass(Reducer *reducer, Recipe *recipe, const Passes *passes) {
+  EACH(pass, *passes) reserve_partials(reducer, recipe, pass);
+  for (int next = 0; next <= passes->count; next++) {
+    const bool last = next == passes->count, gathers = last && !stores_terms(reducer->site);
+    if (gathers) reducer->plan = plan_gathering(reducer);
+    begin_launch(reducer, recipe, gathers ? 1 : reducer->plan->splits, last);
+    for (int k = 0; k < next; k++) combine_partials(reducer, &passes->items[k]);
+    if (last) {
+      store_result(reducer);
+    } else {
+      run_pass(reducer, &passes->items[next]);
+      store_partials(reducer, &passes->items[next]);
+    }
+    kernel_end_body(&reducer->kernel);
+  }
 }
 
 static void emit(const Site *site, const Tactic *tactic, Recipe *recipe) {
   const ReducePlan *plan = tactic->choice;
-  const Nodes nodes = reductions_of(site);
+  const Passes passes = reduce_passes(site, plan);
   Reducer reducer = {.site = site,
                      .plan = plan,
                      .arena = recipe->arena,
-                     .passes = NEW(recipe->arena, Pass, nodes.count),
+                     .passes = passes.items,
                      .lanes = space_lanes(&plan->kept),
                      .items = space_items(&plan->kept)};
-  for (int k = 0; k < nodes.count; k++) reducer.passes[k] = plan_pass(&reducer, recipe, nodes.items[k], k);
-  for (int next = plan->splits > 1 ? 0 : nodes.count; next <= nodes.count; next++) {
-    const bool last = next == nodes.count;
-    begin_launch(&reducer, recipe, last && !stores_terms(site) ? 1 : plan->splits);
-    for (int k = 0; k < next; k++)
-      (plan->splits > 1 ? combine_partials : run_pass)(&reducer, &reducer.passes[k]);
-    if (last) {
-      store_result(&reducer);
-    } else {
-      run_pass(&reducer, &reducer.passes[next]);
-      store_partials(&reducer, &reducer.passes[next]);
-    }
-    kernel_end_body(&reducer.kernel);
-  }
+  (plan->splits > 1 && !plan->clustered ? emit_launch_for_each_pass : emit_one_launch)(&reducer, recipe,
+                                                                                       &passes);
 }
 
 const Family reduce_family = {"reduce", true, reduce_propose, emit};

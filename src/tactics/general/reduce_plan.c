@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MAX_KEPT_LANES = 32, MAX_SPLITS_A_THREAD = 8, LEAST_ITEMS_A_SPLIT = 8 };
+enum { MAX_KEPT_LANES = 32, LEAST_ITEMS_A_SPLIT = 8 };
 
 Nodes reductions_of(const Site *site) {
   Nodes nodes = {0};
@@ -59,6 +59,7 @@ static ReducePlan lay_out(const Site *site, bool large_tiles) {
   const int width =
       (int)min_of(slides ? 16 / main->element_bytes : vector_width(&streams), is_ranking(site) ? 4 : 8);
   ReducePlan plan = {.kept = space_create(kept, kept_strides), .depth = space_create(&depth, depth_strides)};
+  plan.element_bytes = main->element_bytes;
   plan.by_rows = shortest_stride(main->strides, kept->rank + depth.rank) >= kept->rank;
   if (slides) {
     if (plan.kept.run_count && plan.kept.runs->axes[0] == 1)
@@ -94,7 +95,7 @@ static void divide_work(const Site *site, ReducePlan *plan, int64_t share) {
                 depth = dim_optimum(space_items(&plan->depth));
   const int64_t lanes = (int64_t)space_lanes(&plan->kept) * space_lanes(&plan->depth),
                 busy = busy_threads(site);
-  const bool rereads = stores_terms(site) || reductions_of(site).count > 1;
+  const bool rereads = reduce_rereads(site);
   int64_t side = plan->by_rows ? 1 : min_of(power_of_two_from(kept), 8);
   /* A few long sums would leave most multiprocessors idle, and two neighbours still fill a sector. But with
    * terms enough for splits to fill the card, memory sets the pace, and it is fastest in whole lines. */
@@ -124,7 +125,9 @@ static void divide_work(const Site *site, ReducePlan *plan, int64_t share) {
 static void choose_unroll(const Site *site, ReducePlan *plan) {
   const Op op = site->units->anchor->op;
   const int64_t lanes = (int64_t)space_lanes(&plan->kept) * space_lanes(&plan->depth);
-  const int64_t budget = op == OP_CONV || op == OP_WINDOW ? 300 : 64;
+  const int64_t budget = op == OP_CONV || op == OP_WINDOW ? 300
+                         : plan->resident_threads > 512   ? HELD_TERMS
+                                                          : 2 * HELD_TERMS;
   const int64_t trips =
       ceil_div(dim_range(space_items(&plan->depth)).max, (int64_t)plan->across * plan->splits);
   plan->unroll = (int)max_of(min_of(power_of_two_from(32 / lanes), 8), op == OP_MATMUL ? 4 : 1);
@@ -153,6 +156,7 @@ static int64_t wide_filter_taps(const Node *node) {
  * alone. */
 static double term_seconds(const Site *site) {
   const Nodes sums = reductions_of(site);
+  ASSERT(sums.count);
   const Node *first = sums.items[0], *source = node_input(first, 0)->producer;
   if (node_is_map(source, SCALAR_CAST)) source = node_input(source, 0)->producer;
   if (first->op != OP_REDUCE || first->reduce.axes & 3 || !source || source->op != OP_RESHAPE) return 3e-9;
@@ -173,9 +177,15 @@ static double thread_seconds(const Site *site, const ReducePlan *plan) {
 
 static void offer_once(const Site *site, Tactics *tactics, ReducePlan plan, double seconds) {
   choose_unroll(site, &plan);
-  const char *split = plan.splits > 1 ? arena_format(site->arena, ", split %d ways", plan.splits) : "";
-  const char *name = arena_format(site->arena, "tiles of %d, %d thread%s each%s", space_lanes(&plan.kept),
-                                  plan.across, plan.across > 1 ? "s" : "", split);
+  const char *split =
+      plan.splits > 1
+          ? arena_format(site->arena, plan.clustered ? ", clusters of %d" : ", split %d ways", plan.splits)
+          : "";
+  const int side = plan.threads / plan.across;
+  const char *abreast =
+      !plan.by_rows && plan.across > 1 && side > 8 ? arena_format(site->arena, ", %d abreast", side) : "";
+  const char *name = arena_format(site->arena, "tiles of %d, %d thread%s each%s%s", space_lanes(&plan.kept),
+                                  plan.across, plan.across > 1 ? "s" : "", abreast, split);
   EACH(known, *tactics)
     if (!strcmp(known->name, name)) return;
   seconds = LAUNCH_SECONDS + hypot(seconds - LAUNCH_SECONDS, thread_seconds(site, &plan));
@@ -202,6 +212,9 @@ void reduce_propose(const Site *site, Tactics *tactics) {
       (anchor->op == OP_CONV && product_has_few_rows(anchor))) {
     const ReducePlan plan = lay_out(site, false);
     const double efficiency = anchor->op == OP_REDUCE ? 0.8 : 0.4;
+    ReducePlan large = plan;
+    if (anchor->op == OP_REDUCE && reduce_plan_large(site, &large))
+      offer_once(site, tactics, large, estimate_seconds(site, 1, 0.95));
     offer_plan(site, tactics, plan, 4, efficiency);
     offer_plan(site, tactics, plan, 1, efficiency * 0.95);
     offer_plan(site, tactics, plan, 16, efficiency * 0.9);
