@@ -20,6 +20,10 @@ def layer_norm(g, x):
     return g.LayerNormalization(x, g.weight(40000), g.weight(40000))
 
 
+def instance_norm(g, x):
+    return g.InstanceNormalization(x, [1.0], [0.0])
+
+
 def graph_of(function, shape, dtype=np.float32):
     g = Graph(18)
     g.output(function(g, g.input("x", shape, dtype)), "y")
@@ -107,3 +111,22 @@ def test_sums_down_large_columns_read_long_runs(shape, dtype, kiln, tmp_path):
         "inspect", graph_of(mean(-2), shape, dtype).save(tmp_path / "columns.onnx"), "--target=sm_90"
     )
     assert f"{min(shape[-1] * size, 512) // 16} abreast, split" in report.stdout
+
+
+def test_squares_about_a_finite_centre_stay_infinite(gpu):
+    x = np.ones((1, 1_000_000), np.float32)
+    x[0, 5] = np.inf
+
+    def spread(g, x):
+        gap = g.Sub(x, g.Clip(g.ReduceMean(x, [1]), -1.0, 1.0))
+        return g.ReduceSum(g.Mul(gap, gap), [1])
+
+    assert build(graph_of(spread, x.shape), gpu, "reduce").run({"x": x})["y"] == np.inf
+
+
+@pytest.mark.parametrize("length", [2**22, "n"])
+@pytest.mark.parametrize("function", [softmax(2), instance_norm], ids=["softmax", "norm"])
+def test_rows_past_the_chip_are_read_twice(function, length, gpu):
+    shapes = {"x": ([1, 1, 2**22 - 9], [1, 1, 2**22], [1, 1, 2**22])} if length == "n" else None
+    engine = build(graph_of(function, [1, 1, length]), gpu, "split", shapes=shapes)
+    assert len(engine.describe()["buckets"][-1]["steps"]) == 2

@@ -195,6 +195,12 @@ def build_for(kiln, model, sm, folder, *options, cuda_12=False):
     return description
 
 
+def test_a_large_ranking_fits_the_shared_memory_of_pascal(kiln, tmp_path):
+    g = Graph()
+    g.output(g.ArgMax(g.input("x", [1_000_000, 7]), axis=0))
+    assert build_for(kiln, g.save(tmp_path / "model.onnx"), 61, tmp_path)["target"] == "sm_61"
+
+
 @pytest.mark.parametrize("sm", [50, 89])
 def test_the_command_builds_with_no_gpu(kiln, tmp_path, sm):
     model = layers().save(tmp_path / "model.onnx")

@@ -23,10 +23,12 @@ FN void combine_cluster(T (&totals)[COUNT], int mailbox) {
     Own letter = {};
 #pragma unroll
     for (int k = 0; k < COUNT; k++) letter.totals[k] = totals[k];
-    u32 at = cluster_address(letters + blockIdx.x % CLUSTER * ITEMS * sizeof(Own), to);
+    const u32 at = cluster_address(letters + blockIdx.x % CLUSTER * ITEMS * sizeof(Own), to);
 #pragma unroll
-    for (const float4 &four : letter.quarters)
-      cluster_store(at, cluster_address(barrier, to), four.x, four.y, four.z, four.w), at += 16;
+    for (u32 i = 0; i < sizeof(Own) / 16; i++) {
+      const float4 four = letter.quarters[i];
+      cluster_store(at + 16 * i, cluster_address(barrier, to), four.x, four.y, four.z, four.w);
+    }
   }
   barrier_wait(barrier, 0);
 #pragma unroll

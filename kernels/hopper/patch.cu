@@ -6,8 +6,8 @@
 // those by COLUMN_GROUPS, and two warps that fetch. Weights that fit are fetched once and KEPT.
 //
 // Fewer channels than 64 are STACKed: the left operand holds the filter for several rows of the result, each
-// copy a tap lower, and the right one skips as many rows of the patch. Or only FETCHED_ROWS are fetched: the
-// operand runs on into what follows, for channels that nothing stores.
+// copy a tap lower, and the right one skips as many rows of the patch. Or just FETCHED_ROWS are
+// kept, and the operand runs on into other weights, for channels that nothing stores.
 //
 // A fetched patch serves a stride of 1. One that a stem computes (patch_stem.cuh) also serves a stride of 2:
 // a row of the right operand is then two pixels long, and a tap reads one of them.
@@ -33,10 +33,12 @@ constexpr bool IS_STAGED =
 typedef Ring<STAGES> Weights;
 typedef Ring<PATCHES> Patches;
 
-constexpr int PATCHES_AT = STAGES * WEIGHTS_BYTES,
+constexpr int PATCHES_AT = (STAGES - 1) * WEIGHTS_BYTES + TILE_COLUMNS * SPAN,
               RESULTS_AT = PATCHES_AT + STRIP_GROUPS * PATCHES * PARTS * PATCH_BYTES;
 constexpr int BARRIERS_AT = RESULTS_AT + GROUPS * PARTS * STRIP_BYTES;
 
+// An operand that runs on must find weights that have landed, so those come in from the end.
+FN u32 weights_place(u32 slot) { return FETCHED_ROWS < TILE_COLUMNS ? STAGES - 1 - slot : slot; }
 FN Patches patches_of(int group) {
   return shared_at(BARRIERS_AT + Weights::BARRIER_BYTES + group * Patches::BARRIER_BYTES);
 }
@@ -71,7 +73,7 @@ FN void fetch_weights(const Params &p) {
       ring.wait_empty();
       barrier_expect(ring.full(ring.slot), WEIGHTS_BYTES);
       load_bytes(
-          shared_at(ring.slot * WEIGHTS_BYTES),
+          shared_at(weights_place(ring.slot) * WEIGHTS_BYTES),
           weights_at<Product>(p, step % TAPS * BLOCKS + step / TAPS, tile % COLUMN_TILES * TILE_COLUMNS),
           ring.full(ring.slot), WEIGHTS_BYTES);
     }
@@ -122,7 +124,7 @@ FN void multiply(Product::Sum (&sums)[PARTS][PIXELS / 2], Weights &weights, Patc
       for (int k = 0; k < SPAN / 32; k++)
 #pragma unroll
         for (int part = 0; part < PARTS; part++)
-          mma<Product::Operand>(sums[part], left + slot * (WEIGHTS_BYTES / 16) + 2 * k,
+          mma<Product::Operand>(sums[part], left + weights_place(slot) * (WEIGHTS_BYTES / 16) + 2 * k,
                                 right + part * (PATCH_BYTES / 16) + moved * (SPAN / 16) + 2 * k);
       mma_commit();
       if (tap == 1 && block == 0) meanwhile();

@@ -8,7 +8,8 @@ enum {
   RESIDENT_THREADS = 1024, /* several blocks, so that one loads while another combines or stores */
   MOST_CLUSTER = 8,
   MOST_ABREAST = 64,
-  LOADS = 8, /* that a thread has on their way */
+  LOADS = 8,         /* that a thread has on their way */
+  WIDEST_TOTAL = 16, /* bytes: a value and its position */
   LINE_BYTES = 128,
   STRIP_BYTES = 512,
   MOST_CACHED_BYTES = 64 << 10 /* for a block */
@@ -80,6 +81,7 @@ static bool stream_columns(const Site *site, ReducePlan *plan) {
 
 bool reduce_plan_large(const Site *site, ReducePlan *plan) {
   if (kept_items(plan) * depth_items(plan) < 2 * busy_threads(site)) return false;
+  if (LARGE_BLOCK * space_lanes(&plan->kept) * WIDEST_TOTAL > site->device->shared_per_block) return false;
   const bool rereads = reduce_rereads(site), by_columns = !plan->by_rows && plan->kept.run_count;
   plan->resident_threads = RESIDENT_THREADS;
   /* Every column's totals pass between the threads, which costs more than narrower loads do. */

@@ -1,23 +1,38 @@
 /* Which passes over the terms a unit's reductions take, and what each accumulates. */
 #include "tactics/general/reduce.h"
 
-/* If `second` sums e^(x - centre) after x's maximum, or (x - centre)^2 after x's sum, it can gather about the
- * maximum or mean so far, and move to the centre at the end. */
+#include "ir/composite.h"
+
+/* Whether `mean` divides `sum` by a count. An infinite term then makes a variance NaN in one pass as in two.
+ */
+static bool is_mean(const Value *mean, const Node *sum) {
+  if (!node_is_map(mean->producer, SCALAR_DIV) || node_input(mean->producer, 0) != node_output(sum))
+    return false;
+  const Value *count = node_input(mean->producer, 1);
+  double number;
+  if (value_is_scalar(count, &number)) return number > 0;
+  const Node *source = count->producer;
+  while (node_is_map(source, SCALAR_CAST) || (source && source->op == OP_RESHAPE))
+    source = node_input(source, 0)->producer;
+  return source && source->op == OP_SIZES;
+}
+
+/* If `second` sums e^(x - centre) about x's maximum, or (x - centre)^2 about its mean, it can gather about
+ * the maximum or mean so far. */
 static const Value *centre_of(const Node *first, const Node *second) {
   if (first->op != OP_REDUCE || second->reduce.combiner != COMBINE_SUM ||
       second->reduce.axes != first->reduce.axes)
     return NULL;
-  const Value *x = node_input(first, 0);
-  const Node *outer = node_input(second, 0)->producer;
-  const bool suits = first->reduce.combiner == COMBINE_MAX
-                         ? node_is_map(outer, SCALAR_EXP)
-                         : first->reduce.combiner == COMBINE_SUM && node_is_map(outer, SCALAR_MUL) &&
-                               node_input(outer, 0) == node_input(outer, 1);
-  const Node *difference = suits ? node_input(outer, 0)->producer : NULL;
+  const Value *x = node_input(first, 0), *terms = node_input(second, 0);
+  const Node *outer = terms->producer;
+  const bool squares = node_is_map(outer, SCALAR_MUL) && node_input(outer, 0) == node_input(outer, 1);
+  const Node *difference = squares || composite_powers_of(terms) ? node_input(outer, 0)->producer : NULL;
   if (!node_is_map(difference, SCALAR_SUB) || node_input(difference, 0) != x || x->type != KILN_FLOAT32)
     return NULL;
   const Value *centre = node_input(difference, 1);
-  return shape_same(centre->shape, node_output(first)->shape) ? centre : NULL;
+  const bool suits = squares ? first->reduce.combiner == COMBINE_SUM && is_mean(centre, first)
+                             : centre == node_output(first);
+  return suits && shape_same(centre->shape, node_output(first)->shape) ? centre : NULL;
 }
 
 static Pass joint_pass(const Node *first, const Node *second, const Value *centre) {

@@ -117,7 +117,7 @@ static int patch_bytes(const Choice *c) {
 static int fetched_rows(const Choice *c) {
   const Product *product = c->product;
   const bool narrow =
-      product->columns <= 32 && product->stack == 1 && !c->with.stem && !product->inputs->group;
+      c->kept && product->columns <= 32 && product->stack == 1 && !c->with.stem && !product->inputs->group;
   return narrow ? 32 : 64 * c->column_groups;
 }
 
@@ -131,7 +131,7 @@ static int strip_bytes(const Choice *c) {
 
 static int bytes_beside_weights(const Choice *c) {
   return c->strip_groups * c->parts * (c->patches * patch_bytes(c) + c->column_groups * strip_bytes(c)) +
-         BARRIER_BYTES;
+         (64 * c->column_groups - fetched_rows(c)) * c->product->span + BARRIER_BYTES;
 }
 
 static int64_t column_tiles(const Choice *c) {
@@ -153,8 +153,8 @@ static bool share_out_memory(Choice *c, const DeviceInfo *device) {
   const bool one_will_do = product->inputs[0].channels <= product->depth && c->strip_groups * c->resident > 1;
   for (int keeping = product->steps <= MOST_STAGES; keeping >= computes; keeping--)
     for (c->patches = 2 - computes; c->patches >= 2 - one_will_do; c->patches--) {
-      const int fitting = (shared_budget(device, c->resident) - bytes_beside_weights(c)) / weights_bytes(c);
       c->kept = keeping;
+      const int fitting = (shared_budget(device, c->resident) - bytes_beside_weights(c)) / weights_bytes(c);
       c->stages = (int)min_of(fitting, min_of(product->steps, MOST_STAGES));
       if (c->stages >= (keeping ? product->steps : 4)) return true;
     }
