@@ -33,8 +33,10 @@ static int64_t columns_abreast(const ReducePlan *plan, int64_t sharers) {
  * caches. Memory is then read once. */
 static bool keep_terms_on_chip(const Site *site, ReducePlan *plan) {
   const int64_t depth = depth_items(plan), most = site->device->sm == 90 ? MOST_CLUSTER : 1;
-  const int64_t sharers = max_of(ceil_div(depth * item_terms(plan), HELD_TERMS),
-                                 min_of(ceil_div(depth, LOADS), plan->by_rows ? 32 : 4));
+  /* The fewer share a short row, the more sectors each store touches. */
+  const int64_t fewest =
+      plan->by_rows ? min_of(ceil_div(depth, LOADS / 2), 32) : min_of(ceil_div(depth, LOADS), 4);
+  const int64_t sharers = max_of(ceil_div(depth * item_terms(plan), HELD_TERMS), fewest);
   const int64_t side = plan->by_rows ? 1 : columns_abreast(plan, sharers);
   const int64_t threads = sharers * side <= most * SMALL_BLOCK ? SMALL_BLOCK : LARGE_BLOCK;
   const int64_t across = min_of(power_of_two_from(sharers), threads / side);
@@ -86,6 +88,10 @@ bool reduce_plan_large(const Site *site, ReducePlan *plan) {
   plan->resident_threads = RESIDENT_THREADS;
   /* Every column's totals pass between the threads, which costs more than narrower loads do. */
   if (rereads && by_columns && plan->kept.runs->tile == 8) plan->kept.runs->tile = 4;
+  /* Two short rows of halves share the arithmetic of a thread's indices. */
+  if (plan->by_rows && plan->kept.run_count && plan->element_bytes == 2 && item_bytes(plan) < 8 &&
+      depth_items(plan) <= (rereads ? 128 : 1))
+    space_tile(&plan->kept, plan->kept.runs->axes[0], 2);
   if (rereads && keep_terms_on_chip(site, plan)) return true;
   return by_columns ? stream_columns(site, plan) : plan->by_rows && !rereads && stream_rows(site, plan);
 }
