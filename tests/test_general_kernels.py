@@ -291,3 +291,9 @@ def test_a_large_odd_transpose_stores_aligned_lines(gpu, dtype):
     engine = tensorkiln.build(g.bytes(), device=gpu, search="heuristic")
     assert "turned" in str(engine.describe())
     assert (engine.run(g.feeds())["y"] == -g.feeds()["x"].transpose(0, 2, 1)).all()
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_the_extreme_of_an_empty_axis_is_the_cpus(last, check):
+    g = graph_of(lambda g, x: g.ArgMin(x, axis=1, select_last_index=last), [3, "n"])
+    check(g, g.feeds(n=0), g.feeds(n=5), shapes={"x0": ([3, 0], [3, 5], [3, 5])}, search="heuristic")

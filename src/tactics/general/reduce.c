@@ -62,9 +62,13 @@ static void enter_lane(Reducer *reducer, int lane, Dim *index) {
   Formula *formula = reducer->kernel.formula;
   for (const Pass *pass = reducer->passes; pass < reducer->passes + reducer->finished; pass++) {
     const char *member = pass->ranks ? ".position" : pass->second ? ".plain()" : "";
-    formula_bind(formula, node_output(pass->node),
-                 arena_format(reducer->arena, "%s%s[%d]%s", node_is_byte_product(pass->node) ? "(float)" : "",
-                              pass->name, lane, member));
+    const char *total =
+        arena_format(reducer->arena, "%s%s[%d]%s", node_is_byte_product(pass->node) ? "(float)" : "",
+                     pass->name, lane, member);
+    /* An empty axis has no extreme. It gives 0, as on the CPU. */
+    if (pass->ranks && dim_range(space_items(&reducer->plan->depth)).min < 1)
+      total = arena_format(reducer->arena, "(%s == highest<i64>() ? 0 : %s)", total, total);
+    formula_bind(formula, node_output(pass->node), total);
     if (pass->second)
       formula_bind(formula, node_output(pass->second),
                    formula_let(formula, KILN_FLOAT32, "%s[%d].about(%s)", pass->name, lane,
