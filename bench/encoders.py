@@ -211,9 +211,10 @@ class Report(Verdicts):
             .clip(SMALLEST, LARGEST)
             .tolist()
         )
-        times, memory = np.zeros(count), []
+        times, memory = np.full(count, np.nan), []  # written now, or its pages would count as growth
+        fifths = [max(count * k // 5, 1) for k in range(1, 6)]
         for index, shape in enumerate(shapes):
-            if index in (count // 5, count - 1):
+            if index + 1 in fifths:
                 memory.append(memory_in_use())
             start = time.perf_counter()
             for name in feeds:
@@ -227,11 +228,12 @@ class Report(Verdicts):
             f"setting a shape and launching, from Python, takes {median:.0f} us of host time, "
             f"and {tail:.0f} us at the 99th percentile",
         )
-        host, device = np.subtract(memory[1], memory[0])
+        host, heap, device = np.subtract(memory[-1], memory[0])
+        steps = np.diff([resident for resident, _, _ in memory]).tolist()
         self.verdict(
-            host < 1 << 20 and device <= 0,
+            max(host, heap) < 1 << 20 and device <= 0,
             f"over the last four fifths of {count} requests, "
-            f"host memory grew by {host} bytes and the GPU's by {device}",
+            f"resident memory grew by {steps} bytes, the heap by {heap} and the GPU's memory by {device}",
         )
         cases = [tokens(shape) for shape in shapes[:CHECKED_SHAPES]]
         same = sum(np.array_equal(context.run(x)["output"], engine.context().run(x)["output"]) for x in cases)
@@ -259,8 +261,21 @@ class Report(Verdicts):
             )
 
 
-def memory_in_use() -> tuple[int, int]:
-    """Of this process on the host, and of the whole GPU."""
+def heap_bytes() -> int:
+    """What malloc has handed out. A leak shows here even while it fills pages that are resident already."""
+    names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+
+    class Totals(ctypes.Structure):
+        _fields_ = tuple((name, ctypes.c_size_t) for name in names.split())
+
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = Totals
+    totals = mallinfo2()
+    return int(totals.uordblks + totals.hblkhd)
+
+
+def memory_in_use() -> tuple[int, int, int]:
+    """This process' resident and allocated bytes on the host, and those in use on the whole GPU."""
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
@@ -268,7 +283,8 @@ def memory_in_use() -> tuple[int, int]:
     if driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
         raise BenchError("the driver does not say how much memory is free")
     driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE, total.value - free.value
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return resident, heap_bytes(), total.value - free.value
 
 
 SECTIONS = ("speed", "ranges", "changes", "real", "attention")

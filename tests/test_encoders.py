@@ -122,7 +122,7 @@ def test_the_report_measures_spellings_and_open_shapes(gpu, real_gpu, monkeypatc
     assert encoders.main() == 1  # no engine beats a peer that takes no time
     report = capsys.readouterr().out
     assert "MISSED: bert at batch 1 takes" in report
-    for claim in ("its spellings take", "one engine is at most", "99th percentile", "host memory grew"):
+    for claim in ("its spellings take", "one engine is at most", "99th percentile", "the heap by"):
         assert claim in report
 
 
