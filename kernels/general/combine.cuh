@@ -50,7 +50,7 @@ struct Powers {
   FN void start(Powers &all) { all = {0, lowest<float>()}; }
   FN Powers term(float x) { return {1, x}; }
   FN Powers of(Powers a, Powers b) {
-    const float fading = a.largest == b.largest ? 1 : fast_exp2(-1.44269504f * fabsf(a.largest - b.largest));
+    const float fading = a.largest == b.largest ? 1 : fast_exp(-fabsf(a.largest - b.largest));
     return {a.largest > b.largest ? fmaf(b.total, fading, a.total) : fmaf(a.total, fading, b.total),
             op_max(a.largest, b.largest)};
   }

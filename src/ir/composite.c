@@ -37,13 +37,13 @@ Value *composite_softmax(Value *x, unsigned axes, bool logarithm) {
                  x->type);
 }
 
-Value *composite_powers_of(const Value *powers) {
+const Node *composite_maximum_in(const Value *powers) {
   const Node *shift =
       node_is_map(powers->producer, SCALAR_EXP) ? node_input(powers->producer, 0)->producer : NULL;
   const Node *largest = node_is_map(shift, SCALAR_SUB) ? node_input(shift, 1)->producer : NULL;
   return largest && largest->op == OP_REDUCE && largest->reduce.combiner == COMBINE_MAX &&
                  node_input(largest, 0) == node_input(shift, 0)
-             ? node_input(shift, 0)
+             ? largest
              : NULL;
 }
 

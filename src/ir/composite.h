@@ -8,8 +8,8 @@ Value *composite_mean(Value *x, unsigned axes);
 /* The x, if `mean` is composite_mean of its last axis, and that has a fixed size; else NULL, as for NULL. */
 Value *composite_row_mean_of(const Value *mean);
 Value *composite_softmax(Value *x, unsigned axes, bool logarithm);
-/* The x of e^(x - its maximum), as a softmax sums; else NULL. */
-Value *composite_powers_of(const Value *powers);
+/* The node that finds the maximum, if `powers` is e^(x - x's maximum) as in a softmax; else NULL. */
+const Node *composite_maximum_in(const Value *powers);
 
 typedef struct Normalisation {
   unsigned axes;

@@ -77,7 +77,7 @@ static const char *saturate(Formula *formula, const char *x, kiln_type to) {
 }
 
 static bool is_widened_half(const Value *value) {
-  return value && value->type == KILN_FLOAT32 && node_is_map(value->producer, SCALAR_CAST) &&
+  return value->type == KILN_FLOAT32 && node_is_map(value->producer, SCALAR_CAST) &&
          node_input(value->producer, 0)->type == KILN_FLOAT16;
 }
 
@@ -86,16 +86,16 @@ static bool ends_softmax(const Node *node) {
   const Node *total = node->scalar == SCALAR_DIV ? node_input(node, 1)->producer : NULL;
   if (!total || total->op != OP_REDUCE || total->reduce.combiner != COMBINE_SUM) return false;
   const Value *powers = node_input(total, 0);
-  if (powers->type != KILN_FLOAT32 || !composite_powers_of(powers)) return false;
-  const Value *largest = node_input(node_input(powers->producer, 0)->producer, 1);
-  return largest->producer->reduce.axes == total->reduce.axes;
+  const Node *maximum = composite_maximum_in(powers);
+  return powers->type == KILN_FLOAT32 && maximum && maximum->reduce.axes == total->reduce.axes;
 }
 
 static bool takes_fast_form(const Formula *formula, const Node *node) {
   const kiln_type type = node_output(node)->type;
   /* These two keep their relative precision, which is far beyond what FP16 shows. */
   if (type == KILN_FLOAT16 && (node->scalar == SCALAR_EXP || node->scalar == SCALAR_SIGMOID)) return true;
-  if (is_widened_half(composite_powers_of(node_output(node)))) return true;
+  const Node *maximum = composite_maximum_in(node_output(node));
+  if (maximum && is_widened_half(node_input(maximum, 0))) return true;
   if (formula->exact || type_computed_in(type) != KILN_FLOAT32) return false;
   /* A quotient that stays FP32 may be a coordinate, about to be rounded down. */
   if (node->scalar == SCALAR_DIV) return type == KILN_FLOAT16;

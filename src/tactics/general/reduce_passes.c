@@ -26,7 +26,7 @@ static const Value *centre_of(const Node *first, const Node *second) {
   const Value *x = node_input(first, 0), *terms = node_input(second, 0);
   const Node *outer = terms->producer;
   const bool squares = node_is_map(outer, SCALAR_MUL) && node_input(outer, 0) == node_input(outer, 1);
-  const Node *difference = squares || composite_powers_of(terms) ? node_input(outer, 0)->producer : NULL;
+  const Node *difference = squares || composite_maximum_in(terms) ? node_input(outer, 0)->producer : NULL;
   if (!node_is_map(difference, SCALAR_SUB) || node_input(difference, 0) != x || x->type != KILN_FLOAT32)
     return NULL;
   const Value *centre = node_input(difference, 1);
