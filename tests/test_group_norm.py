@@ -111,3 +111,11 @@ def test_open_sizes(gpu):
         assert any(step["tactic"].endswith(kind) for step in engine.describe()["buckets"][0]["steps"])
         for h in (17, 31):
             assert_close(engine.run(g.feeds(h=h)), reference(g, g.feeds(h=h)), tolerance=3e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 512, 15999), (4, 64, 256, 256)])
+def test_estimates_count_that_general_kernels_read_a_large_image_in_each_pass(shape, kiln, tmp_path):
+    g = Graph()
+    instances(shape)(g)
+    flags = "--target=sm_90", "--precision=fp16", "--no-guard"
+    assert re.search("groups .* chunks", kiln("inspect", g.save(tmp_path / "norm.onnx"), *flags).stdout)

@@ -132,3 +132,8 @@ def test_rows_past_the_chip_are_read_twice(function, length, gpu):
     shapes = {"x": ([1, 1, 2**22 - 9], [1, 1, 2**22], [1, 1, 2**22])} if length == "n" else None
     engine = build(graph_of(function, [1, 1, length]), gpu, "split", shapes=shapes)
     assert len(engine.describe()["buckets"][-1]["steps"]) == 2
+
+
+def test_a_softmax_down_few_long_columns_has_a_block_for_most_multiprocessors(kiln, tmp_path):
+    model = graph_of(softmax(0), [16000, 512], np.float16).save(tmp_path / "columns.onnx")
+    assert "64 abreast, split 64 ways" in kiln("inspect", model, "--target=sm_90").stdout

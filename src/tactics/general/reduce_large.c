@@ -66,18 +66,25 @@ static bool stream_rows(const Site *site, ReducePlan *plan) {
   return item_bytes(plan) < 16 && kept_items(plan) * plan->across >= 2 * busy_threads(site);
 }
 
+/* Each block of a launch that stores combines all that the last one left, which limits the splits. */
+static int64_t most_splits(const Site *site, int64_t side) {
+  return stores_terms(site) ? LARGE_BLOCK / side * MAX_SPLITS_A_THREAD : INT32_MAX;
+}
+
 /* Memory is fastest in long runs, so a block takes whole rows if they are short, else wide strips of them. */
 static bool stream_columns(const Site *site, ReducePlan *plan) {
   const int64_t row = dim_optimum(run_items(plan->kept.runs)),
                 strip = min_of(STRIP_BYTES / item_bytes(plan), SMALL_BLOCK);
-  const int64_t side = row <= min_of(2 * strip, SMALL_BLOCK) ? row : strip, across = LARGE_BLOCK / side;
-  const int64_t room = (int64_t)site->device->multiprocessors * RESIDENT_THREADS / LARGE_BLOCK,
-                each = depth_items(plan) / across;
+  const int64_t room = (int64_t)site->device->multiprocessors * RESIDENT_THREADS / LARGE_BLOCK;
+  int64_t side = row <= min_of(2 * strip, SMALL_BLOCK) ? row : strip;
+  /* Narrower strips have more totals to combine, which pays only if too few loads would be on their way. */
+  while (ceil_div(kept_items(plan), side) * most_splits(site, side) * item_terms(plan) < room && side > 16)
+    side = power_of_two_from(side) / 2;
+  const int64_t across = LARGE_BLOCK / side, each = depth_items(plan) / across;
+  const int64_t splits = min_of(room / ceil_div(kept_items(plan), side), each / 4);
   plan->across = (int)across;
   plan->threads = (int)(across * side);
-  plan->splits = (int)max_of(min_of(room / ceil_div(kept_items(plan), side), each / 4), 1);
-  /* Each block of the next pass combines all that this one left. */
-  if (stores_terms(site)) plan->splits = (int)min_of(plan->splits, across * MAX_SPLITS_A_THREAD);
+  plan->splits = (int)max_of(min_of(splits, most_splits(site, side)), 1);
   return each >= LOADS && depth_items(plan) >= 64;
 }
 

@@ -205,16 +205,27 @@ static void offer_plan(const Site *site, Tactics *tactics, ReducePlan plan, int6
   offer_once(site, tactics, whole, whole_seconds);
 }
 
+/* Of what a plan moves, the share that is not read anew for a later launch. */
+static double share_moved_once(const Site *site, const ReducePlan *plan) {
+  if (plan->splits == 1 || plan->clustered) return 1;
+  const int stores = stores_terms(site);
+  return (1.0 + stores) / (reduce_passes(site, plan).count + 2 * stores);
+}
+
 void reduce_propose(const Site *site, Tactics *tactics) {
   const Node *anchor = site->units->anchor;
   if (!anchor || (node_is_product(anchor) && !product_is_slim(anchor))) return;
   if (anchor->op == OP_REDUCE || anchor->op == OP_MATMUL ||
       (anchor->op == OP_CONV && product_has_few_rows(anchor))) {
     const ReducePlan plan = lay_out(site, false);
-    const double efficiency = anchor->op == OP_REDUCE ? 0.8 : 0.4;
+    double efficiency = anchor->op == OP_REDUCE ? 0.8 : 0.4;
     ReducePlan large = plan;
-    if (anchor->op == OP_REDUCE && reduce_plan_large(site, &large))
-      offer_once(site, tactics, large, estimate_seconds(site, 1, 0.95));
+    if (anchor->op == OP_REDUCE && reduce_plan_large(site, &large)) {
+      /* What this plan cannot keep on the chip, none can. */
+      const double once = share_moved_once(site, &large);
+      offer_once(site, tactics, large, estimate_seconds(site, 1, 0.95 * once));
+      efficiency *= once;
+    }
     offer_plan(site, tactics, plan, 4, efficiency);
     offer_plan(site, tactics, plan, 1, efficiency * 0.95);
     offer_plan(site, tactics, plan, 16, efficiency * 0.9);
