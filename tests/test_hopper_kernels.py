@@ -380,6 +380,14 @@ def test_groups_take_tiles_of_bytes_in_turns(precision, gpu, real_gpu, caplog, m
     check(precision, (make, ["wgmma 128x128*in turns"]), gpu, caplog, monkeypatch)
 
 
+def test_groups_in_turns_share_their_weights(gpu, real_gpu, caplog, monkeypatch):
+    """The last cluster has rows for only one of its blocks."""
+    size = (100 if real_gpu else 5, 13, 17)
+    make = between_layers(lambda g, x: g.Add(conv(g, x, 384, 384), x), 384, 384, size)
+    kinds = [f"wgmma 128x{columns}*multicast, in turns" for columns in (128, 192)]
+    check("fp16", (make, kinds), gpu, caplog, monkeypatch)
+
+
 @pytest.mark.parametrize(("multiple", "fetchable"), [(32, True), (512, False)])
 def test_padding_that_follows_an_open_size(gpu, multiple, fetchable):
     """A tensor map holds 127 pixels of padding at most, and must do so at every size."""

@@ -113,12 +113,10 @@ static void offer(const Site *site, Choice choice, Tactics *tactics) {
   const bool normalises = choice.product->inputs->norm;
   if (!share_out_memory(&choice, site->device)) return;
   const char *name =
-      arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s%s%s", choice.rows, choice.columns,
+      arena_format(site->arena, "%dx%d/%d, %d stages, %d resident%s%s%s%s%s%s", choice.rows, choice.columns,
                    choice.groups, choice.stages, choice.resident,
                    choice.split > 1 ? arena_format(site->arena, ", split %d", choice.split) : "",
-                   choice.sharers > 1 ? ", multicast"
-                   : choice.in_turns  ? ", in turns"
-                                      : "",
+                   choice.sharers > 1 ? ", multicast" : "", choice.in_turns ? ", in turns" : "",
                    choice.staged ? "" : ", direct", normalises ? ", normalising" : "",
                    product_is_gated(choice.product) ? ", gated" : "");
   PUSH(site->arena, *tactics,
@@ -165,10 +163,12 @@ static void offer_walking_tiles(const Site *site, const Product *product, Tactic
   for (int columns = 32; columns <= 96 && product->planes == 2; columns += 32)
     for (int groups = 2; groups <= 3; groups++)
       offer(site, (Choice){product, 64 * groups, columns, groups, 1, 1, 1, .staged = true}, tactics);
-  for (int columns = 128; columns <= 192; columns += 64) {
-    const Choice choice = {product, 128, columns, 2, 1, 1, 1, .staged = true, .in_turns = true};
-    if (turns(site, tile_count(&choice)) > 1) offer(site, choice, tactics);
-  }
+  /* Tiles small enough for one group strain the L2 cache, so in a long run it pays to share their weights. */
+  for (int columns = 128; columns <= 192; columns += 64)
+    for (int sharers = 1; sharers <= (product->steps >= 4 ? 2 : 1); sharers++) {
+      const Choice choice = {product, 128, columns, 2, 1, 1, sharers, .staged = true, .in_turns = true};
+      if (turns(site, tile_count(&choice)) > 1) offer(site, choice, tactics);
+    }
 }
 
 static void offer_all(const Site *site, const Product *found, Tactics *tactics) {
