@@ -213,6 +213,7 @@ class Report(Verdicts):
         )
         times, memory = np.full(count, np.nan), []  # written now, or its pages would count as growth
         fifths = [max(count * k // 5, 1) for k in range(1, 6)]
+        forgo_huge_pages()
         for index, shape in enumerate(shapes):
             if index + 1 in fifths:
                 memory.append(memory_in_use())
@@ -259,6 +260,13 @@ class Report(Verdicts):
             self.verdict(
                 True, f"{case.name}: {kiln('verify', case, '--precision=fp16').stdout.splitlines()[-1]}"
             )
+
+
+def forgo_huge_pages() -> None:
+    """Linux fills out NumPy's arrays to huge pages in the background, which would pass for growth."""
+    pr_set_thp_disable = 41
+    if ctypes.CDLL(None).prctl(pr_set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        raise BenchError("huge pages cannot be turned off")
 
 
 def heap_bytes() -> int:
